@@ -26,7 +26,7 @@ TESTS = {
     "parity of single symbols": (KERNELS, "-k", "across_resets"),
     "parity of portfolios": (KERNELS, "-k", "portfolio"),
     "controllers, memory and streams": (KERNELS, "-k", "not across_resets and not portfolio"),
-    "updates never wait": ("tests/agents/training/test_devices.py", "-m", "gpu"),
+    "rollouts, gradients and updates": ("tests/agents/learners/test_cuda.py", "-k", "not on_the_stand_in"),
 }
 
 
@@ -38,10 +38,12 @@ def trained(bars, device, **settings):
 
 
 def versions(device):
+    import numba.cuda
     import torch
 
     from tradesim.engine import devices
 
+    assert "numba_cuda" in numba.cuda.__file__, f"numba.cuda is Numba's own, and not numba-cuda: {numba.cuda.__file__}"
     found = {name: metadata.version(name) for name in ("numpy", "numba", "numba-cuda", "pandas", "torch")}
     choice = devices.select_device(device, needs_torch=True)
     return {"python": platform.python_version(), **found, "cores": torch.get_num_threads(), **choice._asdict()}
@@ -65,6 +67,25 @@ def learns(device, algo):
     return {"share_of_the_band_rule": round(share, 3)}
 
 
+def portfolio_rate(device, envs, symbols, steps=200):
+    """Legs a second, with torch's tensors."""
+    import pandas as pd
+
+    from tradesim.envs.vector import PortfolioVectorEnv
+    from tradesim.market.synthetic import planted_signal
+
+    bars = pd.concat(planted_signal(1000, 0, seed).assign(symbol=f"S{seed}") for seed in range(symbols))
+    portfolios = PortfolioVectorEnv(envs, bars, device=device, output="torch", copy=False, fee_bps=1)
+    observations, _ = portfolios.reset(seed=0)
+    weights = observations.new_empty(2, envs, symbols).uniform_(-1 / symbols, 1 / symbols)
+    portfolios.batch.check()  # which waits for a GPU
+    began = time.perf_counter()
+    for step in range(steps):
+        portfolios.step(weights[step % 2])
+    portfolios.batch.check()
+    return round(steps * envs * symbols / (time.perf_counter() - began))
+
+
 def rates(device):
     """Steps a second. Training's leaves out the first update."""
     sys.path.insert(0, str(ROOT / "benchmarks" / "peers"))
@@ -77,6 +98,7 @@ def rates(device):
         bars.to_parquet(path := f"{folder}/bars.parquet")
         for envs in (4096, 65_536, *[1_048_576] * large):
             found[f"step, {envs:,} envs"] = round(run_tradesim.step(path, envs, device=device)["rate"])
+    found["portfolio step, 65,536 legs"] = portfolio_rate(device, envs=1024, symbols=64)
     for algo, updates in (("ppo", 12), ("dqn", 4)):
         envs = 65_536 if large else 2048
         log = trained(bars, device, algo=algo, num_envs=envs, steps=updates * 64 * envs, validations=1)[1][:-1]
@@ -136,7 +158,7 @@ class Checks:
     def call(self, name, *call, **options):
         self.run(name, [__file__, "--call", *call], lambda output: json.loads(output.splitlines()[-1]), **options)
 
-    def test(self, name, **variables):
+    def test(self, name):
         report = self.scratch / f"{name}.xml"
 
         def counted(output):
@@ -146,19 +168,20 @@ class Checks:
             return {"tests": int(suite.get("tests"))}
 
         pytest = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
-        self.run(name, [*pytest, *TESTS[name]], counted, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **variables)
+        stand_in = ("-p", "tests.support.stand_in_gpu.plugin") if self.given.rehearse else ()
+        variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TRADESIM_REQUIRE_GPU": "1"}
+        self.run(name, [*pytest, *stand_in, *TESTS[name]], counted, **variables)
 
 
 def main(given):
     device = "cpu" if given.rehearse else "cuda"
-    mode = {"NUMBA_ENABLE_CUDASIM": str(int(given.rehearse)), "TRADESIM_REQUIRE_GPU": str(int(not given.rehearse))}
     with tempfile.TemporaryDirectory() as scratch:
         checks, cores = Checks(Path(scratch), given), os.cpu_count() or 1
         checks.variables["NUMBA_ENABLE_CUDASIM"] = "0"
         with ThreadPoolExecutor(min(cores, 9)) as pool:
             pool.submit(checks.call, "device", "versions", device)
-            for name in list(TESTS)[: -1 if given.rehearse else None]:  # the simulator cannot wait
-                pool.submit(checks.test, name, **mode)
+            for name in TESTS:
+                pool.submit(checks.test, name)
             for algo in LEARNERS:
                 pool.submit(checks.call, f"{algo} learns", "learns", device, algo, OMP_NUM_THREADS="1")
         checks.call("rates on the GPU", "rates", device, spare=RATES_SECONDS / 2)
@@ -173,7 +196,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--wheels", type=Path, help="as `make gpu-wheels` downloads them")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the file for the results")
-    parser.add_argument("--rehearse", action="store_true", help="let the CPU and Numba's simulator stand in")
+    parser.add_argument("--rehearse", action="store_true", help="use the CPU and the stand-in GPU")
     parser.add_argument("--seconds", type=int, default=DEFAULT_SECONDS, help="the time limit for all the checks")
     parser.add_argument("--call", nargs="+", help=argparse.SUPPRESS)
     if (arguments := parser.parse_args()).call:

@@ -1,35 +1,35 @@
 """Compiles the CUDA kernels without a GPU, and prints their registers, spills and stack, and a step's memory traffic.
 
-python benchmarks/kernel_resources.py
+python -m benchmarks.kernel_resources [WORD]
+
+Given a word, it shows only the kernels whose names have it.
 """
 
-import math
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
-import numba
 import numpy as np
-from numba import cuda
 
-from tradesim.engine.batch import AllActions, Batch
-from tradesim.engine.buffers import Autoreset, Cursor, Value
-from tradesim.engine.cpu import Cpu
-from tradesim.engine.cuda import Cuda
-from tradesim.engine.cuda import kernels as cuda_kernels
-from tradesim.engine.settings import MarketSettings
-from tradesim.engine.simulation import Simulation
-from tradesim.market.panel import Panel
+from tests.support import stand_in_gpu
+from tests.support.learners import make_trainer
+from tests.support.panels import EVERY_LIMIT, ragged, with_members
+from tradesim.engine import cuda
+from tradesim.engine.batch import AllActions
+from tradesim.engine.buffers import Cursor, Value
+from tradesim.envs.vector import PortfolioVectorEnv, TradingVectorEnv
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules
 from tradesim_agents.control.slots import Slot
+from tradesim_agents.learners.fused.gpu import kernels as learner_kernels
 
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = {"sm_80": (8, 0, ""), "sm_90a": (9, 0, "a")}  # as numba-cuda names an A100 and an H100
+RULES = {"defaults": {}, "stops": {"stop_loss": 0.1}, "brokers' terms": {"limit_bps": 1}}
 CONTROLLERS = (
     *(rules.smooth_noise, rules.control_rollout, rules.control_diversity),
     *(rules.constrain_diversity, rules.control_entropy, rules.control_kl),
@@ -42,56 +42,49 @@ class Resources(NamedTuple):
     stack_bytes: int
 
 
-class Recorder(Cpu):
-    """Lays buffers out as the GPU does, and keeps the arguments that each kernel would be launched with."""
-
-    state_order = Cuda.state_order
-
-    def stepper(self, variant, envs, *buffers):
-        self.step_arguments = buffers
-
-    def resetter(self, variant, envs, *buffers):
-        self.reset_arguments = buffers
-
-    def action_trier(self, variant, outcomes, *buffers):
-        self.try_arguments = buffers
-
-
-def default_batch(envs=4, device=None, **settings):
+def default_batch(envs=4, device="cuda", **settings):
     bars = planted_signal(100, strength=0, seed=0).drop(columns="feature_signal")
-    simulation = Simulation.observed(Panel(bars), MarketSettings.parse(settings))
-    return Batch(simulation, simulation.spans(simulation.usable()), envs, Autoreset.SAME_STEP, device or Recorder())
+    return TradingVectorEnv(envs, bars, device=device, autoreset_mode="SameStep", fee_bps=1, **settings).batch
 
 
-def shaped_reward(step):
-    gain = step.bar_return / step.volatility
-    return math.tanh(gain) - np.sign(step.position) * min(np.sqrt(step.drawdown), 0.5)
+def single_kernel(name, settings):
+    batch = default_batch(**settings)
+    if name == "try_actions":
+        AllActions(batch)
+    return getattr(cuda.kernels(batch.variant), name)
+
+
+def portfolio_kernel(name, settings):
+    batch = PortfolioVectorEnv(4, with_members(ragged()), device="cuda", fee_bps=1, **settings).batch
+    return getattr(cuda.kernels(batch.variant), name)
+
+
+def learner_kernel(name, action_type):
+    learner = make_trainer(device="cuda", action_type=action_type, num_envs=32).learner
+    if name != "rollout":
+        return getattr(learner_kernels, f"{name}_kernel")(learner._head)
+    learner.collect(1)
+    return learner_kernels.rollout_kernel(learner._head, learner.collector.envs.batch.variant)
+
+
+def controller_kernel(controller):
+    device = cuda.Cuda()
+    device.run_once(controller, device.put(np.zeros(len(Slot), np.float32)))
+    return cuda.one_thread_kernel(controller)
 
 
 def kernels():
-    """Each kernel's function and arguments, by name."""
-    named = {rule.__name__: (rule, (np.zeros(len(Slot), np.float32),)) for rule in CONTROLLERS}
-    sorts = {"": {}, ", every rule": {"stop_loss": 0.1}, ", portfolio": {"stop_loss": 0.1, "portfolio": True}}
-    sorts |= {", broker": {"limit_bps": 1}, ", portfolio and broker": {"limit_bps": 1, "portfolio": True}}
-    sorts[", reward_fn"] = {"reward_fn": shaped_reward}
-    for sort, settings in sorts.items():
-        batch = default_batch(**settings)
-        step, reset, try_actions = cuda_kernels(batch.variant)
-        named[f"step_cuda{sort}"] = step.py_func, batch.device.step_arguments
-        named["reset_cuda" + ", portfolio" * batch.variant.portfolio] = reset.py_func, batch.device.reset_arguments
-        if not batch.variant.portfolio:
-            AllActions(batch)
-            named[f"try_actions_cuda{sort}"] = try_actions.py_func, batch.device.try_arguments
-    return named
-
-
-def to_ptx(function, arguments, architecture):
-    capability = divmod(int(architecture.removeprefix("sm_")), 10)
-    # numba-cuda asks the current device what to compile a kernel's helpers for.
-    stand_in = SimpleNamespace(compute_capability=capability)
-    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=stand_in):
-        signature = numba.void(*map(numba.typeof, arguments))
-        return cuda.compile_ptx(function, signature, device=False, abi="numba", cc=capability)[0]
+    """Return, by name, a function that compiles each kernel and returns it."""
+    named = {"reset": partial(single_kernel, "reset", {})}
+    for name in ("step", "try_actions"):
+        named |= {f"{name}, {sort}": partial(single_kernel, name, settings) for sort, settings in RULES.items()}
+    named["portfolio reset"] = partial(portfolio_kernel, "reset", RULES["stops"])
+    portfolios = {"stops": RULES["stops"], "brokers' terms": RULES["brokers' terms"], "limits": EVERY_LIMIT}
+    named |= {f"portfolio step, {sort}": partial(portfolio_kernel, "step", given) for sort, given in portfolios.items()}
+    for name in ("rollout", "sample", "gradient"):
+        for actions in ("discrete", "continuous"):
+            named[f"{name}, {actions}"] = partial(learner_kernel, name, actions)
+    return named | {rule.__name__: partial(controller_kernel, rule) for rule in CONTROLLERS}
 
 
 def assemble(ptx, architecture):
@@ -120,17 +113,21 @@ def step_bytes(batch):
     }
 
 
-def main():
+def main(word=""):
     if not shutil.which("ptxas"):
         raise SystemExit("ptxas was not found. It comes with the CUDA toolkit.")
+    stand_in_gpu.install()
     print("| kernel | architecture | registers | spilled bytes | stack bytes |\n| --- | --- | --- | --- | --- |")
-    for name, (function, arguments) in kernels().items():
-        for architecture in ARCHITECTURES:
-            used = assemble(to_ptx(function, arguments, architecture), architecture)
-            print(f"| {name} | {architecture} | {' | '.join(map(str, used))} |")
-    moved = step_bytes(default_batch())
+    for name, compile_kernel in kernels().items():
+        if word not in name:
+            continue
+        compiled = next(iter(compile_kernel().overloads.values()))
+        for architecture, capability in ARCHITECTURES.items():
+            used = assemble(compiled.library.get_asm_str(capability), architecture)
+            print(f"| {name} | {architecture} | {' | '.join(map(str, used))} |", flush=True)
+    moved = step_bytes(default_batch(device="cpu"))
     print(f"\nOne env step reads {moved['read']} bytes and writes {moved['written']}: {sum(moved.values())} in all.")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

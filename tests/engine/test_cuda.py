@@ -6,10 +6,12 @@ Each new set of kernel options takes seconds to compile, and a new reward functi
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from unittest import mock
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -169,6 +171,30 @@ def test_the_parity_test_fails_for_a_kernel_that_is_broken_on_purpose(cuda, coun
         test_cuda_matches_the_cpu_across_resets(count, "defaults", "NextStep", "numpy")
 
 
+# The numbers of symbols that fill part of a warp, part of a block, and more than the largest team of threads.
+WIDTHS = [5, 40, 260]
+
+
+@cache
+def ragged_of(symbols, **columns):
+    """Return the five ragged symbols, followed by enough others, of which every third lists late."""
+    others = {f"F{seed}": random_bars(96, seed, 0.02, every="D", **columns) for seed in range(5, symbols)}
+    others = {name: bars[20:] if seed % 3 == 0 else bars for seed, (name, bars) in enumerate(others.items())}
+    return pd.concat([ragged(96, **columns), *([several(**others)] if others else [])], ignore_index=True)
+
+
+def assert_portfolios_agree(count, steps, output="numpy", **given):
+    cpu = gymnasium.make_vec(ENV_ID, count, device="cpu", **given)
+    gpu = gymnasium.make_vec(ENV_ID, count, device="cuda", output=output, **given)
+    assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
+    cpu.action_space.seed(0)
+    for step in range(steps):
+        actions = cpu.action_space.sample()
+        actions[:, step % 7 :: 7] = np.nan
+        assert_same(cpu.step(actions), gpu.step(actions))
+
+
+@pytest.mark.parametrize("symbols", WIDTHS)
 @pytest.mark.parametrize(
     ("output", "mode", "settings"),
     [
@@ -182,34 +208,34 @@ def test_the_parity_test_fails_for_a_kernel_that_is_broken_on_purpose(cuda, coun
         ("numpy", "SameStep", EVERY_LIMIT),
     ],
 )
-def test_a_portfolio_on_cuda_matches_the_cpu(count, output, mode, settings):
-    given = {
-        "bars": with_members(with_broker_columns(ragged(96))),
-        "episode_bars": 6,
-        "autoreset_mode": mode,
-        **settings,
-    }
-    cpu = gymnasium.make_vec(ENV_ID, count, device="cpu", **given)
-    gpu = gymnasium.make_vec(ENV_ID, count, device="cuda", output=output, **given)
-    assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
-    cpu.action_space.seed(0)
-    for step in range(16):
-        actions = np.where(np.arange(5) == step % 7, np.nan, cpu.action_space.sample())
-        assert_same(cpu.step(actions), gpu.step(actions))
+def test_a_portfolio_on_cuda_matches_the_cpu(count, output, mode, settings, symbols):
+    bars = with_members(with_broker_columns(ragged_of(symbols)))
+    settings = settings | ({"universe_top": symbols - 1} if "universe_top" in settings else {})
+    envs = count if symbols == 5 else 2
+    assert_portfolios_agree(envs, 16, output, bars=bars, episode_bars=6, autoreset_mode=mode, **settings)
 
 
+@pytest.mark.parametrize("symbols", WIDTHS[:2])
 @pytest.mark.parametrize(
     "settings", [{"cash_account": True, "fee_min": 90}, {"limit_bps": 5, "impact_bps": 30, "stop_loss": 0.05}]
 )
-def test_locks_delistings_and_waiting_purchases_on_cuda_match_the_cpu(settings):
-    bars = with_worthless_end(with_closes_only(ragged(96, volume=20.0), "A"), "E")
-    given = {"bars": bars, "price_limit": 0.02, "rebalance": "2d", "random_start": False, **settings}
-    cpu, gpu = (gymnasium.make_vec(ENV_ID, 2, device=device, **given) for device in ("cpu", "cuda"))
+def test_locks_delistings_and_waiting_purchases_in_a_portfolio_match_the_cpu(settings, symbols):
+    bars = with_worthless_end(with_closes_only(ragged_of(symbols, volume=20.0), "A"), "E")
+    given = {"price_limit": 0.02, "rebalance": "2d", "random_start": False, "cash": 2000 * symbols}
+    assert_portfolios_agree(2, 24, bars=bars, **given, **settings)
+
+
+def test_a_bad_weight_for_one_symbol_holds_the_whole_portfolio():
+    def step_and_wait():
+        gpu.step([[0.1] * 5, [0.1, 0.1, 0.1, 1e200, 0.1]])
+        gpu.close_extras()
+
+    cpu, gpu = (gymnasium.make_vec(ENV_ID, 2, bars=ragged(96), device=name, stop_loss=0.1) for name in ("cpu", "cuda"))
     assert_same(cpu.reset(seed=0), gpu.reset(seed=0))
-    cpu.action_space.seed(0)
-    for _ in range(24):
-        actions = cpu.action_space.sample()
-        assert_same(cpu.step(actions), gpu.step(actions))
+    cpu.step([[0.1] * 5, [np.nan] * 5])
+    with pytest.raises(InputError, match="Env 1 got a bad action"):
+        step_and_wait()
+    assert_same(*(envs.step(np.full((2, 5), np.nan)) for envs in (cpu, gpu)))
 
 
 @pytest.mark.parametrize("output", OUTPUTS)

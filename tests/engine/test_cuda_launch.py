@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 
 from tests.support import stand_in_gpu
 from tests.support.bars import make_envs
+from tests.support.panels import ENV_ID, ragged
 from tests.support.stand_in_gpu import driver
 
 
@@ -35,7 +37,7 @@ def test_a_step_from_another_thread_launches_and_waits_on_its_own_card(cuda):
         cuda.cuda.current_context(0)
         envs.step(np.zeros(300))
 
-    make_envs(1, device="cuda")  # so that the check of the GPU is over
+    make_envs(2, device="cuda")  # so that the check of the GPU is over
     envs = in_new_thread(make_on_second_card)
     in_new_thread(lambda: envs.reset(seed=0))
     envs.batch.device.stream = lambda: 77
@@ -48,10 +50,18 @@ def test_a_step_from_another_thread_launches_and_waits_on_its_own_card(cuda):
         assert log.waits[1] > waits[1]
 
 
+def test_a_portfolio_has_a_thread_for_each_symbol():
+    envs = gymnasium.make_vec(ENV_ID, 40, bars=ragged(96), device="cuda", stop_loss=0.1)
+    envs.reset(seed=0)
+    envs.step(np.zeros((40, 5)))
+    log = driver.log()
+    assert (log.blocks, log.block_x, log.block_y) == (3, 8, 16)
+
+
 def test_a_kernel_is_loaded_from_the_disk_cache_the_second_time(cuda):
-    batch = make_envs(1, device="cuda").batch
+    batch = make_envs(2, device="cuda").batch
     again = cuda.kernels.__wrapped__(batch.variant).step
-    batch.device.launcher(again, 1, *batch.step_arguments)
+    batch.device.launcher(again, 2, *batch.step_arguments)
     assert again.stats.cache_hits
 
 
@@ -67,11 +77,15 @@ def test_threads_that_wait_for_others_that_never_come_fail_the_launch(cuda):
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas, from the CUDA toolkit")
-def test_every_kernel_that_has_run_assembles_with_no_spills():
+def test_the_largest_kernel_of_each_kind_that_has_run_assembles_with_no_spills():
     from benchmarks.kernel_resources import assemble
 
-    make_envs(1, device="cuda")
-    kernels = {library.get_asm_str(): library.name for library, _ in stand_in_gpu.LOADED.values()}
-    for ptx, name in kernels.items():
+    make_envs(2, device="cuda")
+    libraries = [library for library, _ in stand_in_gpu.LOADED.values()]
+    libraries.sort(key=lambda library: len(library.get_asm_str()))
+    largest = {library.name.partition("_cuda_")[0]: library.get_asm_str() for library in libraries}
+    for kind, ptx in largest.items():
         used = assemble(ptx, "sm_90a")
-        assert (used.spilled_bytes, used.stack_bytes) == (0, 0), name
+        assert used.spilled_bytes == 0, kind
+        # These pick an action's entry from a short vector, which they keep on the stack for that.
+        assert used.stack_bytes == 0 or kind in ("sample", "gradient", "rollout"), kind

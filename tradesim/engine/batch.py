@@ -31,7 +31,7 @@ class Device(Protocol):
     """The CPU or a GPU: where a batch keeps its arrays and runs its kernels."""
 
     name: str
-    state_order: Literal["C", "F"]  # the memory order in which the envs' state is fastest there
+    state_order: Literal["C", "F"]  # the memory order in which single-symbol envs' state is fastest there
 
     def put(self, array: np.ndarray) -> Array:
         """Return the array on the device. On the CPU that is the same array, and not a copy."""
@@ -88,6 +88,8 @@ class Batch:
 
         put = device.put
         symbols = simulation.symbols_shape
+        # On any device, the legs of a portfolio are stepped side by side.
+        self._state_order: Literal["C", "F"] = "C" if symbols else device.state_order
         # The batch has its own copies of the reward's tables, because `set_reward` changes them.
         self._reward = {name: put(table) for name, table in reward_tables(self.settings).items()}
         # Kernels see them as read-only, as in a backtest, so that Numba compiles the step's rules once for both.
@@ -96,8 +98,8 @@ class Batch:
         self.actions = put(np.zeros((envs, *symbols)))
         self.requests = put(np.zeros(envs, np.int8))
         self.state = State(
-            ledger=put(np.zeros((envs, simulation.ledger_width), order=device.state_order)),
-            cursor=put(np.zeros((envs, len(Cursor)), np.int64, order=device.state_order)),
+            ledger=put(np.zeros((envs, simulation.ledger_width), order=self._state_order)),
+            cursor=put(np.zeros((envs, len(Cursor)), np.int64, order=self._state_order)),
         )
         self.out = Output(
             observations=put(np.zeros((len(Moment), envs, *symbols, simulation.observation_size), np.float32)),
@@ -207,7 +209,7 @@ class Batch:
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """Continue the episodes that `save` recorded, which may have been on another device."""
         for name, array in self._saved_arrays().items():
-            order = self.device.state_order if name in State._fields else "C"
+            order = self._state_order if name in State._fields else "C"
             self.device.write(np.array(saved[name], order=order).reshape(array.shape, order="A"), array)
 
     def _saved_arrays(self) -> dict[str, Array]:

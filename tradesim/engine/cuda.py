@@ -1,4 +1,7 @@
-"""Steps and resets a batch of envs on a GPU. The files named `cuda*.py` hold all the simulator's numba-cuda calls."""
+"""Steps and resets a batch of envs on a GPU. The files named `cuda*.py` hold all the simulator's numba-cuda calls.
+
+A step has one thread for each env of a single symbol, and a team with a thread for each symbol of a portfolio.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,11 +18,12 @@ from tradesim.compiler.jit import RULE_OPTIONS, cached, rule
 from tradesim.engine.all_actions import Outcomes, try_action
 from tradesim.engine.buffers import Output, State, Value
 from tradesim.engine.cuda_launch import Card, Launch
-from tradesim.engine.cuda_team import team_number
+from tradesim.engine.cuda_team import team_number, team_size_for
 from tradesim.engine.custom_reward import not_compiled_for_gpu
 from tradesim.engine.custom_term import as_parts, call_reward_fn
 from tradesim.engine.kinds import env_rules
 from tradesim.engine.reward import sum_rewards
+from tradesim.engine.team import leads_team, wait_for_team
 from tradesim.engine.types import Array, Market, Variant
 
 MAX_ERROR_WORDS = 16  # that are quoted from the driver's message
@@ -65,7 +69,9 @@ def cuda_env_step(variant: Variant) -> Callable[..., None]:
     @rule
     def step(env: int, market: Market, spans: Array, autoreset: int, actions: Array, state: State, out: Output) -> None:
         step_env(variant, env, market, spans, autoreset, actions, state, out)
-        sum_rewards(market, out.terms, env, env + 1, out.values[Value.REWARD])
+        wait_for_team()
+        if leads_team():
+            sum_rewards(market, out.terms, env, env + 1, out.values[Value.REWARD])
 
     return step
 
@@ -190,8 +196,10 @@ class Cuda:
         self._launches[key]()
 
     def stepper(self, variant: Variant, envs: int, *buffers: Any) -> Callable[[], None]:
+        market, *_ = buffers
+        team_size = team_size_for(market.rules.size) if variant.portfolio else 1
         try:
-            return self.launcher(kernels(variant).step, envs, *buffers)
+            return self.launcher(kernels(variant).step, envs, *buffers, team_size=team_size)
         except Exception as error:
             refusal = not_compiled_for_gpu(variant, error)
             if refusal:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-BLOCK_THREADS = 128  # unless one team needs more
+from tradesim.engine.cuda_team import WARP, shared_bytes_for
+
+BLOCK_THREADS = 128  # for teams that fit in a warp
 
 
 class Card:
@@ -64,12 +66,11 @@ class Launch:
         self._addresses = self._values.ctypes.data + self._values.itemsize * np.arange(len(self._values))
         self._parameters = self._addresses.ctypes.data
 
-        teams_per_block = min(max(BLOCK_THREADS // team_size, 1), teams)
+        teams_per_block = min(BLOCK_THREADS // team_size, teams) if team_size <= WARP else 1
         grid_shape = (math.ceil(teams / teams_per_block), 1, 1)
         block_shape = (team_size, teams_per_block, 1)
-        dynamic_shared_bytes = 0
         function = card.driver.CUfunction(int(self._function.handle))
-        self._configuration = (function, *grid_shape, *block_shape, dynamic_shared_bytes)
+        self._configuration = (function, *grid_shape, *block_shape, shared_bytes_for(team_size))
 
     def __call__(self) -> None:
         if self._card.is_current():  # making it so would take longer than the launch

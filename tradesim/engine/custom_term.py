@@ -51,13 +51,10 @@ def _compile_as_parts(value: Any) -> Any:
 def call_reward_fn(variant: Variant, step: RewardStep) -> tuple[float, float]:
     """Call the user's `reward_fn`, and return its reward as a part to be bounded by tanh and a part to add as is.
 
-    The second part is NaN if the function raises. This Python body runs only in Numba's CUDA simulator; compiled code
-    uses the CPU overload below or the GPU overload in `cuda.py`.
+    The second part is NaN if the function raises. Only compiled code can call this, through the CPU overload below or
+    the GPU overload in `cuda.py`.
     """
-    try:
-        return as_parts(vars(type(variant))["reward_fn"](step))
-    except Exception:
-        return 0.0, math.nan
+    raise NotImplementedError
 
 
 @overload(call_reward_fn, jit_options=RULE_OPTIONS, strict=False, target="cpu")

@@ -1,5 +1,6 @@
 """Times a job briefly on the CPU and on the GPU, and remembers the two speeds, so that later runs choose alike."""
 
+import gc
 import hashlib
 import json
 import math
@@ -49,6 +50,7 @@ def speeds_of(trial: Trial, legs: int, gpu_name: str) -> Speeds:
         speeds = _read(key)
         if speeds is None:
             speeds = Speeds(*(_best_speed(trial.prepare(device)) for device in Speeds._fields))
+            gc.collect()  # so that the job itself can have the memory that its trial took on the GPU
             _write(key, job, speeds)
         _known_speeds[key] = speeds
     return _known_speeds[key]

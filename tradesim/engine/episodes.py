@@ -10,6 +10,7 @@ from tradesim.compiler.jit import index, rule
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.buffers import Autoreset, Cursor, Fault, Flag, Output, Request, State, Value
 from tradesim.engine.reward import TERM_COUNT, custom_term_failed
+from tradesim.engine.team import leads_team, wait_for_team
 from tradesim.engine.types import Account, Array, Market, StepResult, Variant
 
 _LOW_32_BITS = 0xFFFFFFFF
@@ -90,6 +91,7 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
             next_row = index(cursor[env, Cursor.ROW]) + 1
             is_last = next_row == cursor[env, Cursor.STOP]
             books, result = advance(variant, env, market, books, actions, fault == Fault.NONE, is_last, state, out)
+            wait_for_team()
             cursor[env, Cursor.ROW] = next_row
             truncated = is_last and not result.terminated
             if custom_term_failed(variant, out.terms[:, :, env]):
@@ -99,7 +101,10 @@ def make_env_rules(kind: AccountKind) -> EnvRules:
                 restarts = autoreset == Autoreset.SAME_STEP
                 publish(variant, env, market, books, True, state, out)
         if restarts:
-            books = restart(env, _draw_episode(env, market, spans, False, cursor), state)
+            wait_for_team()
+            if leads_team():
+                books = restart(env, _draw_episode(env, market, spans, False, cursor), state)
+            wait_for_team()
         publish(variant, env, market, books, False, state, out)
 
         out.values[Value.SHORTFALL, env] = result.shortfall

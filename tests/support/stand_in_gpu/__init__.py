@@ -13,6 +13,8 @@ It does not run what NVVM makes, so it cannot show a fused multiply-add. Nor doe
 
 import shutil
 import sys
+from collections import Counter
+from functools import cache
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -42,6 +44,7 @@ def install(runs_kernels=True):
     """Make the stand-in this process's GPU. Unless `runs_kernels` is true, a launch does nothing."""
     driver.library()
     _cache_kernels_apart()
+    _give_nvvm_fewer_copies()
     if runs_kernels:
         _compile_kernels_as_they_load()
     _let_torch_use_the_card()
@@ -53,6 +56,24 @@ def _cache_kernels_apart():
 
     real_key = JITCUDACodegen.magic_tuple
     JITCUDACodegen.magic_tuple = lambda codegen: (*real_key(codegen), "stand-in")
+
+
+def _give_nvvm_fewer_copies():
+    """Save the time that numba-cuda spends on a copy of each function for every chain of calls that leads to it.
+
+    NVVM makes the same code from one copy. Two are kept, so that it still refuses whatever cannot be linked twice.
+    """
+    from numba.cuda.codegen import CUDACodeLibrary
+
+    text_of = cache(str)
+
+    def llvm_strs(library):
+        if library._llvm_strs is None:
+            copies = Counter(library.modules)
+            library._llvm_strs = [text_of(module) for module, count in copies.items() for _ in range(min(count, 2))]
+        return library._llvm_strs
+
+    CUDACodeLibrary.llvm_strs = property(llvm_strs)
 
 
 def _compile_kernels_as_they_load():

@@ -93,6 +93,7 @@ int cuLaunchKernel(handle kernel, unsigned blocks, unsigned grid_y, unsigned gri
     if (current_card() < 0) return INVALID_CONTEXT;
     unsigned threads = block_x * block_y;
     if (!blocks || !threads || threads > MAX_THREADS || grid_y * grid_z * block_z != 1) return INVALID_VALUE;
+    if (shared_bytes > MAX_SHARED_BYTES) return INVALID_VALUE;
 
     pthread_mutex_lock(&one_launch_at_a_time);
     stand_in_log.launches++;
@@ -101,7 +102,7 @@ int cuLaunchKernel(handle kernel, unsigned blocks, unsigned grid_y, unsigned gri
     stand_in_log.blocks = blocks;
     stand_in_log.block_x = block_x;
     stand_in_log.block_y = block_y;
-    int finished = !host_code[kernel] || run_grid(host_code[kernel], parameters, blocks, block_x, block_y);
+    int finished = !host_code[kernel] || run_grid(host_code[kernel], parameters, blocks, block_x, block_y, shared_bytes);
     pthread_mutex_unlock(&one_launch_at_a_time);
     return finished ? SUCCESS : LAUNCH_FAILED;
 }

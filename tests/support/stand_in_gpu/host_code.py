@@ -9,10 +9,11 @@ from llvmlite import binding as llvm
 from tests.support.stand_in_gpu import driver
 
 ENTRY = "stand_in_thread"
-# What has meaning only for a GPU. Shared memory becomes a plain global, which is enough since blocks run one by one.
-GPU_ONLY = re.compile(r'^(target (triple|datalayout)|!nvvm|@"?llvm\.used).*$', re.MULTILINE)
+# What has meaning only for a GPU.
+GPU_ONLY = re.compile(r'\n(target (triple|datalayout)|!nvvm|@"?llvm\.used).*')
 INTRINSICS = {
     r"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.(\w)": r"stand_in_\1_\2",
+    r'asm sideeffect "mov\.u32 \$0, %dynamic_smem_size;", "=r"': "@stand_in_shared_size",
     r"llvm\.nvvm\.barrier0": "stand_in_block_barrier",
     r"llvm\.nvvm\.bar\.warp\.sync": "stand_in_warp_barrier",
     r"llvm\.nvvm\.shfl\.sync\.i32": "shuffle_with_flag",
@@ -64,7 +65,7 @@ def _object_code(text):
 
 
 def _for_cpu(text):
-    text = GPU_ONLY.sub("", text)
+    text = GPU_ONLY.sub("", text) + "\ndeclare i32 @stand_in_shared_size()"
     for intrinsic, replacement in INTRINSICS.items():
         text = re.sub(intrinsic, replacement, text)
     return text
@@ -83,7 +84,10 @@ def _entry(kernel_name, types):
 
 
 def _resolve_symbols(module):
-    """Tell LLVM where the maths and the intrinsics that the module calls are. It would crash on one that it lacked."""
+    """Tell LLVM where the module's maths, intrinsics and shared memory are. It would crash on one that it lacked."""
+    for variable in module.global_variables:
+        if variable.is_declaration and variable.name.startswith("_cudapy_smem"):
+            llvm.add_symbol(variable.name, ctypes.cast(driver.library().stand_in_shared, ctypes.c_void_p).value)
     for name in (function.name for function in module.functions if function.is_declaration):
         if name.startswith("__nv_"):
             short_name = name.removeprefix("__nv_")

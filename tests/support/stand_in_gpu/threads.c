@@ -6,11 +6,12 @@
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #include "threads.h"
 
-enum { WARP = 32, STACK_BYTES = 1 << 20, BUTTERFLY = 3 };
+enum { WARP = 32, STACK_BYTES = 1 << 20, BUTTERFLY = 3, UNWRITTEN = 0xFF };
 enum state { ENDED, READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, AT_SHUFFLE };
 
 static struct thread {
@@ -24,7 +25,7 @@ static struct thread {
 static jmp_buf scheduler;
 static thread_body body;
 static void **parameters;
-static unsigned running, block, size_x, size_y;
+static unsigned running, block, size_x, size_y, shared_size;
 
 static void pause_at(enum state state, uint32_t mask) {
     threads[running].state = state;
@@ -33,6 +34,8 @@ static void pause_at(enum state state, uint32_t mask) {
 }
 
 /* What compiled kernels call, in place of NVVM's intrinsics. */
+_Alignas(16) char stand_in_shared[MAX_SHARED_BYTES + 1]; /* one is enough, since blocks run one by one */
+int stand_in_shared_size(void) { return shared_size; }
 int stand_in_tid_x(void) { return running % size_x; }
 int stand_in_tid_y(void) { return running / size_x; }
 int stand_in_tid_z(void) { return 0; }
@@ -117,17 +120,22 @@ static int run_block(unsigned count, int backward) {
     }
 }
 
-int run_grid(thread_body new_body, void **new_parameters, unsigned blocks, unsigned block_x, unsigned block_y) {
+int run_grid(thread_body new_body, void **new_parameters, unsigned blocks, unsigned block_x, unsigned block_y,
+             unsigned shared_bytes) {
     static int backward;
     backward = !backward;
     body = new_body;
     parameters = new_parameters;
     size_x = block_x;
     size_y = block_y;
+    shared_size = shared_bytes;
     for (unsigned turn = 0; turn < blocks; turn++) {
         block = backward ? blocks - 1 - turn : turn;
-        if (run_block(block_x * block_y, backward)) continue;
-        for (unsigned number = 0; number < MAX_THREADS; number++) { /* some are stuck in this kernel */
+        memset(stand_in_shared, UNWRITTEN, shared_bytes + 1);
+        int finished = run_block(block_x * block_y, backward);
+        int overran_shared_memory = stand_in_shared[shared_bytes] != (char)UNWRITTEN;
+        if (finished && !overran_shared_memory) continue;
+        for (unsigned number = 0; number < MAX_THREADS; number++) { /* some may be stuck in this kernel */
             free(threads[number].stack);
             threads[number].stack = NULL;
         }

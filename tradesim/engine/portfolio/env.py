@@ -10,6 +10,7 @@ from tradesim.engine.portfolio.observation import observe_legs
 from tradesim.engine.portfolio.step import LegResult, make_advance
 from tradesim.engine.portfolio.weights import MAX_TARGET, is_due
 from tradesim.engine.reward import leg_reward, money_volatility
+from tradesim.engine.team import own_symbols, team_any
 from tradesim.engine.types import Account, Array, Market, StepResult, Variant
 
 
@@ -17,9 +18,9 @@ from tradesim.engine.types import Account, Array, Market, StepResult, Variant
 def _accepts(market: Market, actions: Array, env: int) -> bool:
     """Return whether none of the env's target weights is so large as to overflow. NaN, meaning hold, is valid."""
     too_large = False
-    for symbol in range(actions.shape[1]):
+    for symbol in own_symbols(actions.shape[1]):
         too_large |= math.fabs(actions[env, symbol]) > MAX_TARGET
-    return not too_large
+    return not team_any(too_large)
 
 
 @rule
@@ -32,7 +33,7 @@ def _restart(env: int, account: Account, state: State) -> None:
 def _start_step(env: int, state: State, out: Output) -> None:
     """Zero the env's per-symbol rewards at the start of a step."""
     rewards = out.legs[LegValue.REWARD, env]
-    for symbol in range(rewards.size):
+    for symbol in own_symbols(rewards.size):
         rewards[symbol] = 0.0
 
 

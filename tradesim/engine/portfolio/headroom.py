@@ -19,6 +19,7 @@ from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, siz
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.sizing import changes_target, sizing_price, tradable_units
 from tradesim.engine.step import close_position
+from tradesim.engine.team import counted_once, own_symbols, team_any, team_sum
 from tradesim.engine.types import Array, Fill, Group, Leg, Market, Order, Reason, Variant
 
 MIN_SHARE = 0.01  # if there is headroom for less than this share of the purchases, they wait whole
@@ -92,22 +93,25 @@ def _gross_share(
     It is below 1 only when some sale cannot fill. Exceeding the limit through price moves alone blocks no purchase.
     """
     unsold = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if _stays_listed(market, time_index, symbol) and sale_may_wait(variant, market, time_index, symbol):
             target = targets[symbol] if decides else math.nan
             sizes = _sizes_at_open(variant, market, time_index, symbol, target, opening, ledger)
             unsold += max(sizes.reached - sizes.ordered, 0.0)
+    unsold = team_sum(unsold)
     if unsold <= ROUNDING:
         return 1.0
 
     gross = 0.0
     growth = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if _stays_listed(market, time_index, symbol):
             target = targets[symbol] if decides else math.nan
             sizes = _sizes_at_open(variant, market, time_index, symbol, target, opening, ledger)
             gross += sizes.reached
             growth += max(sizes.reached - sizes.held, 0.0)
+    gross = team_sum(gross)
+    growth = team_sum(growth)
     excess = min(unsold, gross - market.rules[0].max_gross)
     if excess <= ROUNDING:
         return 1.0
@@ -183,11 +187,11 @@ def _cash_headroom(
     The cash available includes the proceeds of simultaneous sales, but only those that are certain to fill. Cash is
     reserved for every purchase that might fill, so the result does not depend on the order of the symbols.
     """
-    cash = load_account(ledger).cash + opening.interest
+    cash = counted_once(load_account(ledger).cash + opening.interest)
     negligible = ROUNDING * opening.sizing_equity
     claimed = 0.0
     cash_to_come = False
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if market.rows[time_index, symbol] < 0:
             continue
         target = targets[symbol] if decides else math.nan
@@ -225,6 +229,9 @@ def _cash_headroom(
                 cash = sale.cash
                 cash_to_come = cash_to_come or fill.unfilled > 0.0
 
+    cash = team_sum(cash)
+    claimed = team_sum(claimed)
+    cash_to_come = team_any(cash_to_come)
     if cash <= negligible or (cash_to_come and cash < MIN_SHARE * claimed):
         cash = 0.0
     if opening.staggered:  # a purchase can cost more than it claimed, so each gets its part of all the cash

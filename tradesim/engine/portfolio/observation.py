@@ -7,6 +7,7 @@ from tradesim.engine.legs import value_at
 from tradesim.engine.observation import Snapshot, observe
 from tradesim.engine.portfolio.limits.stage import applied_scale, is_member
 from tradesim.engine.portfolio.weights import equal_share
+from tradesim.engine.team import own_symbols
 from tradesim.engine.types import Account, Array, Market, Position, Variant
 from tradesim.market.feature_names import ACCOUNT_FEATURES, RISK_FACTORS
 from tradesim.market.indicators import FEATURE_LIMIT, TINY
@@ -36,7 +37,7 @@ def observe_legs(
     share_weight = share * applied_scale(market.limits, market.rules.size, ledger)
     inverse_equity = 1.0 / account.equity if account.equity > 0.0 else 0.0
     observes_risk = out.shape[1] > market.rules[0].window * market.features.shape[1] + _MAX_ACCOUNT_VALUES
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if market.rows[time_index, symbol] < 0:
             weights[symbol] = 0.0
             _blank(out[symbol])

@@ -10,6 +10,7 @@ from tradesim.engine.ledger import load_account, load_leg_state, load_position
 from tradesim.engine.legs import equity_at, new_leg, rules_of, value_at
 from tradesim.engine.portfolio.weights import bound_reached, clip_weight, gross_scale, weight_of_target
 from tradesim.engine.step import pay_carry, settle_events
+from tradesim.engine.team import counted_once, own_symbols, team_any, team_bits, team_max, team_sum
 from tradesim.engine.types import Array, Group, Leg, Limit, Market, Reason, Variant
 
 MIN_UNSCALED_FACTOR = 0.99  # Weights that `max_gross` multiplies by less than this count as scaled back.
@@ -41,8 +42,8 @@ def assess_opening(
     account = load_account(ledger)
     debt_ratio = _debt_ratio(variant, market, time_index, ledger)
     rate = market.calendar[time_index + 1].interest if variant.groups & Group.BROKER else 0.0
-    interest = rate * account.equity if variant.groups & Group.BROKER else 0.0
-    equity = account.cash
+    interest = counted_once(rate * account.equity) if variant.groups & Group.BROKER else 0.0
+    equity = counted_once(account.cash)
     margin = 0.0
     margin_at_close = 0.0
     gross_asked = 0.0
@@ -53,7 +54,7 @@ def assess_opening(
     moment = -1  # when the latest leg trades; no real one is negative
     staggered = False
     sales_may_wait = False
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if market.rows[time_index, symbol] < 0:
             continue
         row = index(market.rows[time_index, symbol])
@@ -89,22 +90,28 @@ def assess_opening(
         total_vol += market.bars[row].vol
         listed += 1
 
-    equity += interest
+    interest = team_sum(interest)
+    equity = team_sum(equity) + interest
+    margin = team_sum(margin)
+    total_vol = team_sum(total_vol)
+    listed = team_sum(listed)
+    last_moment = team_max(moment)
+    staggered = team_any(staggered or 0 <= moment < last_moment)
     if staggered:  # the account has no single open, so it is valued at the last closes
         equity = account.equity
-        margin = margin_at_close
-    weight_scale = gross_scale(gross_asked, gross_kept, market.rules[0])
+        margin = team_sum(margin_at_close)
+    weight_scale = gross_scale(team_sum(gross_asked), team_sum(gross_kept), market.rules[0])
     return Opening(
         equity=equity,
         sizing_equity=account.equity if uses_limits(variant, market.rules[0]) else equity,
         liquidation=liquidation_reason(equity, margin),
         weight_scale=weight_scale,
-        limits_acted=limits_acted | (Limit.MAX_GROSS * (weight_scale < MIN_UNSCALED_FACTOR)),
+        limits_acted=team_bits(limits_acted) | (Limit.MAX_GROSS * (weight_scale < MIN_UNSCALED_FACTOR)),
         debt_ratio=debt_ratio,
         interest=interest,
         mean_vol=total_vol / listed if total_vol > 0.0 else 1.0,
         staggered=staggered,
-        sales_may_wait=sales_may_wait,
+        sales_may_wait=team_any(sales_may_wait),
     )
 
 
@@ -151,9 +158,10 @@ def _debt_ratio(variant: Variant, market: Market, time_index: int, ledger: Array
     cash = load_account(ledger).cash
     long_value = 0.0
     if variant.groups & Group.EXTRAS and cash < 0.0:
-        for symbol in range(market.rules.size):
+        for symbol in own_symbols(market.rules.size):
             units = load_position(ledger, symbol).units
             if units > 0.0:
                 close = market.bars[index(market.rows[time_index, symbol])].close
                 long_value = equity_at(long_value, units, close, market.rules[symbol])
+        long_value = team_sum(long_value)
     return -cash / long_value if long_value > 0.0 else 0.0

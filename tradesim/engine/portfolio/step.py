@@ -21,6 +21,7 @@ from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, siz
 from tradesim.engine.reward import Activity, Transition, activity_of, write_terms
 from tradesim.engine.segments import V6_BOUND, score_ended_segments, squash
 from tradesim.engine.step import book_trade, close_position, force_exit, pay_funding
+from tradesim.engine.team import counted_once, own_symbols, team_sum, wait_for_team
 from tradesim.engine.types import Array, Group, Leg, Market, Reason, Rules, StepResult, Variant
 
 
@@ -68,13 +69,13 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         )
         headroom = headroom_for_purchases(variant, market, time_index, targets, decides, opening, ledger)
 
-        cash = before.cash + opening.interest
+        cash = counted_once(before.cash + opening.interest)
         value = 0.0
         margin = 0.0
         score = 0.0
         activity = Activity(0.0, 0.0, 0.0, 0.0, 0.0)
         share = 1.0 / market.calendar[time_index].listed
-        for symbol in range(market.rules.size):
+        for symbol in own_symbols(market.rules.size):
             if market.rows[time_index, symbol] >= 0:
                 target = targets[symbol] if decides else math.nan
                 moved = _move_leg(variant, market, time_index, symbol, target, opening, headroom, ledger)
@@ -88,10 +89,10 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
                     own = activity_of(market, moved.leg, moved.value, has_new_bar)
                     activity = _add_activity(activity, own, share * is_member(market.limits, time_index, symbol))
 
-        equity = cash + value
-        liquidation = _liquidation_at_close(opening, equity, margin, before.peak, market.rules[0])
+        equity = team_sum(cash + value)
+        liquidation = _liquidation_at_close(opening, equity, team_sum(margin), before.peak, market.rules[0])
         if liquidation != Reason.NONE or is_last:
-            for symbol in range(market.rules.size):
+            for symbol in own_symbols(market.rules.size):
                 if market.rows[time_index + 1, symbol] >= 0:
                     closed = _finish_leg(variant, market, time_index, symbol, liquidation, equity, is_last, ledger)
                     on_leg(market, closed, context)
@@ -101,6 +102,11 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
                     if variant.custom_reward and closed.leg.exit.fill.reason != Reason.NONE:
                         activity = _add_activity(activity, _liquidation_activity(market, closed), 0.0)
 
+        cash = team_sum(cash)
+        value = team_sum(value)
+        score = team_sum(score)
+        if variant.custom_reward:
+            activity = _team_activity(activity)
         equity = cash + value
         shortfall = max(0.0, -equity)
         if liquidation == Reason.RUIN or equity <= 0.0:
@@ -108,6 +114,7 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         else:
             net_weight = value / equity
         after = mark_account(variant, before, cash, equity, opening.mean_vol)
+        wait_for_team()
         store_account(after, ledger)
         terminated = breaches_drawdown_limit(equity, before.peak, market.rules[0])
         scores = (0.0, score)
@@ -291,6 +298,13 @@ def _add_activity(total: Activity, leg: Activity, share: float) -> Activity:
         total.gross + leg.gross,
         total.value_bars + leg.value_bars,
     )
+
+
+@rule
+def _team_activity(own: Activity) -> Activity:
+    """Return the whole portfolio's costs, turnover and exposure, given those of the calling thread's symbols."""
+    market_return, costs, traded, gross, value_bars = own
+    return Activity(team_sum(market_return), team_sum(costs), team_sum(traded), team_sum(gross), team_sum(value_bars))
 
 
 @rule

@@ -9,6 +9,7 @@ import math
 
 from tradesim.compiler.jit import rule, subroutine
 from tradesim.engine.portfolio.weights import ROUNDING, bound_reached, clip_weight, gross_scale
+from tradesim.engine.team import own_symbols, team_bits, team_max, team_sum
 from tradesim.engine.types import Array, Limit, Market
 
 BETA_ROUNDING = 1e-6  # Betas are stored in float32, so a smaller excess is not a real one.
@@ -27,7 +28,7 @@ def fit_exposures(
     past_max_weight = False
     past_min_weight = False
     fixed_gross = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         weight = wanted[symbol] * scale
         free_weight = 0.0
         if market.limits.members[time_index, symbol] and not math.isnan(weight):
@@ -37,7 +38,8 @@ def fit_exposures(
             free_weight = clip_weight(weight, market.rules[symbol]) - fixed[symbol]
         free[symbol] = free_weight
         fixed_gross += abs(fixed[symbol])
-    acted = Limit.MAX_WEIGHT * past_max_weight + Limit.MIN_WEIGHT * past_min_weight
+    fixed_gross = team_sum(fixed_gross)
+    acted = team_bits(Limit.MAX_WEIGHT * past_max_weight + Limit.MIN_WEIGHT * past_min_weight)
 
     acted |= _limit_net(market, fixed, free)
     acted |= _limit_beta(market, time_index, fixed, free)
@@ -55,15 +57,15 @@ def fit_exposures(
 def gross_of(market: Market, weights: Array) -> float:
     """Return the sum of the weights' sizes."""
     gross = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         gross += abs(weights[symbol])
-    return gross
+    return team_sum(gross)
 
 
 @rule
 def scale_sides(market: Market, weights: Array, long_factor: float, short_factor: float) -> None:
     """Multiply the long weights by one factor and the short weights by the other, in place."""
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         weights[symbol] *= long_factor if weights[symbol] > 0.0 else short_factor
 
 
@@ -82,10 +84,13 @@ def _limit_net(market: Market, fixed: Array, free: Array) -> int:
     longs = 0.0
     shorts = 0.0
     fixed_net = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         longs += max(free[symbol], 0.0)
         shorts += max(-free[symbol], 0.0)
         fixed_net += fixed[symbol]
+    longs = team_sum(longs)
+    shorts = team_sum(shorts)
+    fixed_net = team_sum(fixed_net)
     net = fixed_net + longs - shorts
     if abs(net) <= max_net + ROUNDING:
         return 0
@@ -109,9 +114,11 @@ def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array) -> i
     betas = market.limits.betas[time_index]
     beta = 0.0
     net = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         beta += (fixed[symbol] + free[symbol]) * betas[symbol]
         net += fixed[symbol] + free[symbol]
+    beta = team_sum(beta)
+    net = team_sum(net)
     excess = abs(beta) - limits.max_beta
     if excess <= BETA_ROUNDING:
         return 0
@@ -119,16 +126,18 @@ def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array) -> i
     sign = math.copysign(1.0, beta)
     added_beta = 0.0
     added_net = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if free[symbol] * sign * betas[symbol] > 0.0:
             added_beta += free[symbol] * sign * betas[symbol]
             added_net += free[symbol]
+    added_beta = team_sum(added_beta)
+    added_net = team_sum(added_net)
     cut = _fraction(excess, added_beta)
     net_room = limits.max_net + (net if added_net > 0.0 else -net)
     is_stopped = abs(added_net) > ROUNDING and cut * abs(added_net) > net_room
     if is_stopped:
         cut = _fraction(net_room, abs(added_net))
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if free[symbol] * sign * betas[symbol] > 0.0:
             free[symbol] *= 1.0 - cut
     if is_stopped:
@@ -151,17 +160,19 @@ def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, fr
         shorts = 0.0
         long_beta = 0.0
         short_beta = 0.0
-        for symbol in range(market.rules.size):
+        for symbol in own_symbols(market.rules.size):
             beta = sign * betas[symbol]
             if free[symbol] * (beta - middle) >= 0.0:
                 longs += max(free[symbol], 0.0)
                 shorts += max(-free[symbol], 0.0)
                 long_beta += max(free[symbol], 0.0) * beta
                 short_beta += max(-free[symbol], 0.0) * beta
-        beta_per_cut = long_beta / longs - short_beta / shorts
+        longs = team_sum(longs)
+        shorts = team_sum(shorts)
+        beta_per_cut = team_sum(long_beta) / longs - team_sum(short_beta) / shorts
         cut = min(longs, shorts)
         cut *= _fraction(excess, cut * beta_per_cut)
-        for symbol in range(market.rules.size):
+        for symbol in own_symbols(market.rules.size):
             if free[symbol] * (sign * betas[symbol] - middle) >= 0.0:
                 free[symbol] *= 1.0 - cut / (longs if free[symbol] > 0.0 else shorts)
         excess -= cut * beta_per_cut
@@ -170,9 +181,9 @@ def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, fr
 
     # No such cut is left, so every position shrinks.
     free_beta = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         free_beta += free[symbol] * sign * betas[symbol]
-    kept = 1.0 - _fraction(excess, free_beta)
+    kept = 1.0 - _fraction(excess, team_sum(free_beta))
     scale_sides(market, free, kept, kept)
 
 
@@ -187,12 +198,14 @@ def _middle_beta(market: Market, betas: Array, sign: float, free: Array) -> floa
     total = 0.0
     highest_long = -math.inf
     lowest_short = math.inf
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         beta = sign * betas[symbol]
         gross += abs(free[symbol])
         total += abs(free[symbol]) * beta
         highest_long = max(highest_long, beta if free[symbol] > ROUNDING else -math.inf)
         lowest_short = min(lowest_short, beta if free[symbol] < -ROUNDING else math.inf)
+    highest_long = team_max(highest_long)
+    lowest_short = -team_max(-lowest_short)
     if highest_long <= lowest_short:
         return math.nan
-    return min(max(total / gross, lowest_short), highest_long)
+    return min(max(team_sum(total) / team_sum(gross), lowest_short), highest_long)

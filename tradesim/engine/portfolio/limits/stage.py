@@ -22,6 +22,7 @@ from tradesim.engine.portfolio.limits.turnover import limit_turnover
 from tradesim.engine.portfolio.limits.volatility import fit_volatility
 from tradesim.engine.portfolio.opening import Opening, carry_to_open, value_at_close
 from tradesim.engine.portfolio.weights import ROUNDING, weight_of_target
+from tradesim.engine.team import own_symbols, team_any, team_sum, wait_for_team
 from tradesim.engine.types import Array, Limit, Limits, Market, Reason, Variant, Worksheet
 
 
@@ -37,7 +38,7 @@ def limit_weights(
     wanted, fixed, free, _, _ = sheet
     leaves_universe = False
     wanted_gross = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         rules = market.rules[symbol]
         if market.rows[time_index, symbol] < 0:
             wanted[symbol] = math.nan
@@ -53,6 +54,8 @@ def limit_weights(
             wanted[symbol] = targets[symbol] * weight_of_target(variant, market, rules, time_index, row)
             fixed[symbol] = max(rules.min_weight, 0.0)
             wanted_gross += abs(wanted[symbol])
+    wanted_gross = team_sum(wanted_gross)
+    leaves_universe = team_any(leaves_universe)
 
     limits = market.limits.rules[0]
     scale = last_scale
@@ -65,7 +68,7 @@ def limit_weights(
     if limits.max_turnover < math.inf:
         acted |= limit_turnover(variant, market, time_index, sheet)
 
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if not math.isnan(wanted[symbol]):
             wanted[symbol] = fixed[symbol] + (free[symbol] if abs(free[symbol]) > ROUNDING else 0.0)
     return acted | (Limit.UNIVERSE * leaves_universe), scale
@@ -96,9 +99,10 @@ def order_within_limits(
     _read_positions(variant, market, time_index, opening, ledger, sheet)
     column = scale_column(market.rules.size)
     acted, scale = limit_weights(variant, market, time_index, targets, ledger[column], sheet)
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if not (limits.members[time_index, symbol] and math.isnan(targets[symbol])):
             store_pending_weight(sheet.wanted[symbol], ledger, symbol)
+    wait_for_team()
     ledger[column] = scale
     return False, acted
 
@@ -114,7 +118,7 @@ def _read_positions(
     equity = load_account(ledger).equity
     sizes_at_open = not (opening.staggered or uses_limits(variant, market.rules[0]))
     has_turnover_limit = market.limits.rules[0].max_turnover < math.inf
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         held = 0.0
         kept = 0.0
         if market.rows[time_index, symbol] >= 0:

@@ -10,6 +10,7 @@ from tradesim.compiler.jit import index, rule
 from tradesim.engine.portfolio.limits.exposure import fit_exposures
 from tradesim.engine.portfolio.weights import ROUNDING, weight_of_target
 from tradesim.engine.sizing import changes_target
+from tradesim.engine.team import own_symbols, team_sum
 from tradesim.engine.types import Array, Limit, Market, Variant, Worksheet
 
 
@@ -23,7 +24,7 @@ def limit_turnover(variant: Variant, market: Market, time_index: int, sheet: Wor
     if turnover <= max_turnover + ROUNDING:
         return 0
 
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         start[symbol] = math.nan if math.isnan(wanted[symbol]) else held[symbol]
     fit_exposures(market, time_index, start, 1.0, fixed, start)
     forced = _turnover(market, sheet, start)
@@ -32,10 +33,10 @@ def limit_turnover(variant: Variant, market: Market, time_index: int, sheet: Wor
         return acted
 
     distance = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         distance += abs(free[symbol] - start[symbol])
-    share = max(max_turnover - forced, 0.0) / distance
-    for symbol in range(market.rules.size):
+    share = max(max_turnover - forced, 0.0) / team_sum(distance)
+    for symbol in own_symbols(market.rules.size):
         free[symbol] = start[symbol] + share * (free[symbol] - start[symbol])
     return acted | Limit.MAX_TURNOVER
 
@@ -44,10 +45,10 @@ def limit_turnover(variant: Variant, market: Market, time_index: int, sheet: Wor
 def _turnover(market: Market, sheet: Worksheet, free: Array) -> float:
     """Return the purchases plus the sales that lead from the weights held to the fixed weights plus `free`."""
     turnover = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if not math.isnan(sheet.wanted[symbol]):
             turnover += abs(sheet.fixed[symbol] + free[symbol] - sheet.held[symbol])
-    return turnover
+    return team_sum(turnover)
 
 
 @rule
@@ -59,7 +60,7 @@ def _skip_small_trades(variant: Variant, market: Market, time_index: int, sheet:
     band = market.limits.rules[0].no_trade_band
     if band == 0.0:
         return
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if not math.isnan(sheet.wanted[symbol]):
             row = index(market.rows[time_index, symbol])
             unit_weight = weight_of_target(variant, market, market.rules[symbol], time_index, row)

@@ -5,6 +5,7 @@ import math
 from tradesim.compiler.jit import index, rule
 from tradesim.engine.portfolio.limits.exposure import fit_exposures, gross_of, scale_sides
 from tradesim.engine.portfolio.weights import ROUNDING
+from tradesim.engine.team import own_symbols, team_sum
 from tradesim.engine.types import Array, Limit, Market
 
 MAX_SCALE = 100.0  # so that rounding errors, and positions that a policy is running down, do not become large
@@ -23,7 +24,7 @@ def fit_volatility(
     Return the `Limit` bits of the limits that acted, and the ratio of the new weights to the wanted ones. `last_scale`
     is that ratio at the previous rebalance, or 0 if there has been none.
     """
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         free[symbol] = 0.0 if math.isnan(wanted[symbol]) else wanted[symbol]
     fixed_gross = gross_of(market, fixed)
     gross_allowed = max(market.rules[0].max_gross - fixed_gross, 0.0)
@@ -72,10 +73,12 @@ def _applied_scale(market: Market, wanted: Array, fixed: Array, free: Array) -> 
     """Return the ratio of the new gross weight to the wanted one, over the positions that remain, or 0 if none does."""
     new_gross = 0.0
     wanted_gross = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         if abs(free[symbol]) > ROUNDING:
             new_gross += abs(fixed[symbol] + free[symbol])
             wanted_gross += abs(wanted[symbol])
+    new_gross = team_sum(new_gross)
+    wanted_gross = team_sum(wanted_gross)
     return new_gross / wanted_gross if wanted_gross > 0.0 else 0.0
 
 
@@ -91,18 +94,23 @@ def _volatility_room(market: Market, time_index: int, fixed: Array, free: Array)
     free_variance = 0.0
     covariance = 0.0
     fixed_variance = 0.0
-    for symbol in range(market.rules.size):
+    for symbol in own_symbols(market.rules.size):
         free_risk = free[symbol] * volatility[symbol]
         fixed_risk = fixed[symbol] * volatility[symbol]
         free_variance += risk.specific[refresh, symbol] * free_risk * free_risk
         covariance += risk.specific[refresh, symbol] * free_risk * fixed_risk
         fixed_variance += risk.specific[refresh, symbol] * fixed_risk * fixed_risk
+    free_variance = team_sum(free_variance)
+    covariance = team_sum(covariance)
+    fixed_variance = team_sum(fixed_variance)
     for factor in range(risk.loadings.shape[2]):
         free_exposure = 0.0
         fixed_exposure = 0.0
-        for symbol in range(market.rules.size):
+        for symbol in own_symbols(market.rules.size):
             free_exposure += free[symbol] * volatility[symbol] * risk.loadings[refresh, symbol, factor]
             fixed_exposure += fixed[symbol] * volatility[symbol] * risk.loadings[refresh, symbol, factor]
+        free_exposure = team_sum(free_exposure)
+        fixed_exposure = team_sum(fixed_exposure)
         free_variance += free_exposure * free_exposure
         covariance += free_exposure * fixed_exposure
         fixed_variance += fixed_exposure * fixed_exposure
