@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 
+import tradesim
 from tests.support.venues import Alpaca, Binance, Bybit
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
@@ -126,6 +127,29 @@ def flat_bars(name, symbols=1, opens=(), count=80):
         prices[row:] = price
     prices = np.tile(prices, symbols)
     return bars.assign(open=prices, high=prices + 1, low=prices - 1, close=prices)
+
+
+def reversal(bars):
+    """Return weights that are larger for the symbols that have just done worse than the others."""
+    change = bars.pivot(index="timestamp", columns="symbol", values="close").pct_change()
+    return -20 * change.sub(change.mean(axis=1), axis=0) + 0.2
+
+
+def fills_beside_backtest(venue, bars, policy, lot, **settings):
+    """Return the units that the venue and a backtest filled, by bar and symbol, with NaN where one filled none."""
+    times = bars["timestamp"].unique()
+    period = {"start": times[FIRST_LIVE_BAR - 1], "end": times[venue.row]}
+    simulated = tradesim.backtest(bars, policy, lot_size=lot, **period, **settings).fills.astype({"symbol": str})
+    real = pd.DataFrame(
+        {
+            "timestamp": times[times.searchsorted(pd.Timestamp(fill.time_ms, unit="ms", tz="UTC")) - 1],
+            "symbol": fill.symbol,
+            "units": float(fill.units),
+        }
+        for fill in venue.account.fills
+    )
+    tables = {"real": real, "backtest": simulated}
+    return pd.DataFrame({name: fills.groupby(["timestamp", "symbol"])["units"].sum() for name, fills in tables.items()})
 
 
 def sent(venue):

@@ -26,7 +26,7 @@ _NOT_FOR_LIVE = (
 _MODES = {"dry": "Dry run", "demo": "Demo account", "real": "REAL account"}
 _HALTS = {
     "keep": "Trading is halted, and the positions are kept, without any limit on losses.",
-    "close": "Trading is halted, and the positions are to be closed.",
+    "close": "Trading is halted, and any position gets closed.",
 }
 
 
@@ -45,6 +45,7 @@ def _show_account(account: framework.Result) -> None:
 
 def _show_summary(result: framework.Result) -> None:
     """Print the closing summary to stderr: that of the simulated account, and then the real account's state."""
+    print("The simulated account, or book:", file=sys.stderr)
     online.show_summary(result)
     with redirect_stdout(sys.stderr):
         _show_account(result["account"])

@@ -8,12 +8,14 @@ import tradesim
 from tests.support.live import (
     FIRST_LIVE_BAR,
     SERVERS,
+    fills_beside_backtest,
     flat_bars,
     live,
     market_bars,
     momentum_policy,
     open_bar,
     positions,
+    reversal,
     scripted,
     sent,
     settle,
@@ -29,24 +31,11 @@ LIVE_BARS = 12
 HOUR_NS = 3600 * 10**9
 
 
-def reversal(bars):
-    change = bars.pivot(index="timestamp", columns="symbol", values="close").pct_change()
-    return -20 * change.sub(change.mean(axis=1), axis=0) + 0.2
-
-
 def assert_fills_of_backtest(venue, bars, policy, lot, **settings):
-    times = bars["timestamp"].unique()
-    period = {"start": times[FIRST_LIVE_BAR - 1], "end": times[venue.row]}
-    fills = tradesim.backtest(bars, policy, lot_size=lot, **period, **settings).fills
-    expected = fills.groupby(["timestamp", "symbol"], observed=True)["units"].sum()
-    real = pd.DataFrame(
-        (times[times.searchsorted(pd.Timestamp(fill.time_ms, unit="ms", tz="UTC")) - 1], fill.symbol, float(fill.units))
-        for fill in venue.account.fills
-    )
-    real = real.groupby([0, 1])[2].sum().rename_axis(expected.index.names)
-    assert len(expected) >= 4
-    assert real.sub(expected, fill_value=0).abs().max() <= lot * (1 + 1e-9)
-    return real, expected
+    fills = fills_beside_backtest(venue, bars, policy, lot, **settings)
+    assert fills["backtest"].count() >= 4
+    assert fills["real"].sub(fills["backtest"], fill_value=0).abs().max() <= lot * (1 + 1e-9)
+    return fills
 
 
 @pytest.mark.parametrize("name", SERVERS)
@@ -63,11 +52,11 @@ def test_live_fills_are_the_backtests_within_a_lot(name, portfolio, folder, tmp_
     with venue_for(name, bars, fee_bps=settings["fee_bps"], slippage_bps=2, lot=lot) as venue:
         with live(venue, policy, folder, settings | {"lot_size": lot}) as follower:
             trade_bars(follower, venue, LIVE_BARS)
-        real, expected = assert_fills_of_backtest(venue, bars, policy, lot, **settings)
+        fills = assert_fills_of_backtest(venue, bars, policy, lot, **settings)
 
         if not portfolio:  # It holds through most bars, and so must the real account.
-            assert real.index.equals(expected.index)
-            assert len(real) < LIVE_BARS
+            assert fills.notna().all(axis=None)
+            assert len(fills) < LIVE_BARS
         records = read_live(folder)
         assert len(records.targets) == LIVE_BARS * len(venue.listings)
         assert records.orders["filled"].tolist() == [float(fill.units) for fill in venue.account.fills]
