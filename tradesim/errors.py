@@ -132,7 +132,8 @@ def collecting_notices(notices: list[str], repeat: bool = True) -> Iterator[None
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the known name that is closest to `name`, or "" if none is close."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
+    known = list(known)
+    nearest = [each for each in known if each.lower() == name.lower()] or difflib.get_close_matches(name, known, n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -160,6 +160,16 @@ def test_between_rebalances_nothing_is_ordered():
         "symbol\tside\tqty\nAAA\tlong\t1000\nBBB\tshort\t5.5\nAAA\tlong\t200\nZZZ\tlong\t3\n",
         '{"AAA": 1200, "BBB": -5.5}',
         '[{"symbol": "AAA", "qty": "1200", "side": "long"}, {"symbol": "BBB", "qty": "-5.5", "side": "short"}]',
+        # Fidelity lists a symbol once for each type of position, and ends with notes.
+        "Account Number,Symbol,Quantity,Current Value,Type\nZ1,SPAXX**,,$5000.00,Cash,\nZ1,AAA,1000,$1.00,Margin,\n"
+        'Z1,AAA,200,$1.00,Cash,\nZ1,BBB,-5.5,-$1.00,Short,\nZ1,Pending Activity,,-$1.00,,\n\n"Downloaded, Dec-24"\n',
+        # Interactive Brokers' Flex query, and its activity statement.
+        "Symbol,Quantity,Side,LevelOfDetail\nAAA,1200,Long,SUMMARY\nAAA,700,Long,LOT\nAAA,500,Long,LOT\n"
+        "BBB,-5.5,Short,SUMMARY\nBBB,-5.5,Short,LOT\n",
+        "Statement,Header,Field Name,Field Value\r\nTrades,Header,Symbol,Quantity\r\nTrades,Data,AAA,100\r\n"
+        'Open Positions,Header,DataDiscriminator,Symbol,Quantity\r\nOpen Positions,Data,Summary,AAA,"1,200"\r\n'
+        "Open Positions,Data,Lot,AAA,700\r\nOpen Positions,Total,,,1200\r\n"
+        "Open Positions,Header,DataDiscriminator,Symbol,Mult,Quantity\r\nOpen Positions,Data,Summary,BBB,1,-5.5\r\n",
     ],
 )
 def test_holdings_are_read_as_people_save_them(tmp_path, text):
@@ -184,14 +194,19 @@ def test_a_file_with_only_a_header_holds_nothing(tmp_path):
     ("text", "message"),
     [
         ("AAA,10\n", "needs a header line .* symbol,units"),
-        ("symbol,weight\nAAA,0.5\n", "Found symbol, weight"),
+        ("symbol,weight\nAAA,0.5\n", "no column named units. Found symbol, weight"),
+        ("My positions\nName,Shares\nA,1\n", "no column named symbol. Found Name, Shares"),
+        ("Account Number,Symbol,Quantity\nZ1,AAA,1\nIRA2,AAA,2\n", r"2 accounts \(Z1, IRA2\)"),
+        ("Action,Symbol,Quantity\nBuy,AAA,5\nSell,AAA,5\n", "lists trades or orders"),
+        ("symbol,units,held,held_after\nAAA,5,1,6\n", "lists trades or orders"),
+        ("Trades,Header,Symbol,Quantity\nTrades,Data,AAA,100\n", "no section named Open Positions"),
         ("symbol,units\nAAA,ten\n", "'ten' at line 2"),
         ("symbol,units\nAAA,50%\n", "not a plain number"),
         ("symbol,units\nAAA,\n", "units is blank .* line 2"),
         ("symbol,units\nAAA,1,200\n", "3 fields where 2"),
         ("symbol;units\nAAA;1.200\n", "decimals or thousands"),
         ("symbol,units\nAAA,1\n,5\n", "symbol is missing at line 3"),
-        ("symbol,units\nApple,10\n", r"none of its symbols \(Apple\)"),
+        ("symbol,units\nApple,10\n", r"none of its symbols \(Apple\).* --holdings none"),
         ("symbol,units,side\nAAA,-10,long\n", "is negative"),
     ],
 )
@@ -215,6 +230,11 @@ def test_bad_cash_is_refused(cash, message):
         rebalance({"AAA": 1}, {"AAA": 10}, cash)
 
 
+def test_a_weight_in_small_letters_gets_a_hint():
+    with pytest.raises(InputError, match="Did you mean 'AAA'"):
+        rebalance({"aaa": 1}, {}, 100)
+
+
 def test_a_holding_without_bars_is_left_alone_and_named():
     with pytest.warns(Notice, match="left out ZZZ"):
         assert units_of(rebalance({"AAA": 1}, {"AAA": 1, "ZZZ": 7}, 50)) == [("AAA", 1)]
@@ -226,7 +246,10 @@ def test_the_command_prints_and_writes_the_orders_and_keeps_other_files(tmp_path
     (tmp_path / "held.csv").write_text("symbol,units\n=B,50\n")
     command = "orders bars.csv --policy AAA=1 --portfolio --lot-size 1 --holdings held.csv --cash -10"
 
-    assert "sell" in in_process(f"{command} --out orders.csv")
+    printed = in_process(f"{command} --out orders.csv")
+    assert "worth 990.00: cash of -10.00 and holdings of 1,000.00" in printed
+    assert "sell" in printed
+    assert "holdings of 0.00" in in_process(f"{command} --holdings None --cash 100")
     result = json.loads(in_process(f"{command} --out orders.csv --json"))
     assert [(order["symbol"], order["units"]) for order in result["orders"]] == [("=B", -50), ("AAA", 19)]
     assert pd.read_csv("orders.csv")["symbol"].tolist() == ["'=B", "AAA"]

@@ -71,6 +71,25 @@ def test_shares_held_through_a_split_and_a_dividend_make_no_gap():
     assert gap_of(fills, bars, np.array([1.0, 1, 1, 0, 0, 0]), sizing="equity") == {}
 
 
+def test_a_dividend_is_paid_in_cash_and_does_not_share_in_the_next_move():
+    bars = several(AAA=bars_of(100, 100, 100, 99, 99, every="h", dividend=[0, 0, 0, 10, 0]))
+    settings = UNITS | {"dividends_in_prices": False, "trust": "dividends"}
+    result = reconcile_file(bars, np.full(5, 10.0), fills_of((1, 10, 100)), settings, None)
+    assert result["real_profit"] == pytest.approx(10 * (99 + 10 - 100))
+    assert result["gap"]["other"] == pytest.approx(0, abs=1e-9)
+
+
+def test_fills_of_another_account_get_a_notice():
+    with pytest.warns(Notice, match="far from the simulated ones in 100% of the bars"):
+        gap_of(fills_of((1, 30, 101), (9, -30, 110)))
+
+
+def test_a_notice_says_that_each_symbol_has_the_whole_cash():
+    bars = pd.concat([BARS, BARS.assign(symbol="BBB")])
+    with pytest.warns(Notice, match="each of the 2 symbols starts with cash of 10,000"):
+        assert reconcile_file(bars, "buy-and-hold", fills_of((1, 1, 101)), UNITS, None)["cash"] == 20_000
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("portfolio", [False, True])
 def test_planted_costs_are_recovered_and_their_config_repeats_the_real_account(tmp_path, monkeypatch, portfolio):
@@ -137,6 +156,25 @@ def test_fills_that_beat_the_market_give_no_negative_slippage():
         '[{"transaction_time": "2019-12-31T20:00:01-05:00", "symbol": "AAAUSDT", "side": "buy", "qty": "10", '
         '"price": "101", "fee": 1.01}, {"transaction_time": "2020-01-01T04:00:01-05:00", "symbol": "AAAUSDT", '
         '"side": "sell", "qty": "10", "price": "110", "fee": 1.5}]',
+        # Schwab's history of transactions, and Fidelity's.
+        "Date,Action,Symbol,Quantity,Price,Fees & Comm\n01/13/2020,Cash Dividend,AAAUSDT,,,\n"
+        "01/13/2020,Stock Split,AAAUSDT,10,$55.00,\n01/13/2020,Bank Interest,,,,\n"
+        "2020-01-02 00:00 as of 2020-01-01 09:00,Sell,AAAUSDT,10,$110.00,$1.50\n"
+        "2020-01-01 01:00,Buy,AAAUSDT,10,$101.00,$1.01\n",
+        "\n\nRun Date,Action,Symbol,Type,Quantity,Price ($),Commission ($),Fees ($)\n"
+        "2020-01-01 09:00,YOU SOLD A DIVIDEND FUND,AAAUSDT,Cash,-10,110,1,0.5\n"
+        "2020-01-01 05:00,DIVIDEND RECEIVED,AAAUSDT,Cash,0.000,,,\n"
+        '2020-01-01 01:00,YOU BOUGHT A DIVIDEND FUND,AAAUSDT,Cash,10,101,1.01,\n\n"Date downloaded 01/13/2020"\n',
+        # Interactive Brokers' Flex query, with a rebate, and its activity statement.
+        "Symbol,DateTime,Quantity,TradePrice,IBCommission,LevelOfDetail\nAAAUSDT,20200101;010003,10,101,-3,ORDER\n"
+        "AAAUSDT,20200101;010003,10,101,-3,EXECUTION\nAAAUSDT,20200101;090003,-10,110,0.49,ORDER\n"
+        "AAAUSDT,20200101;090003,-10,110,0.49,EXECUTION\n",
+        "Statement,Header,Field Name,Field Value\nTrades,Header,DataDiscriminator,Symbol,Date/Time,Quantity,T. Price,"
+        'Comm/Fee\nTrades,Data,Order,AAAUSDT,"2020-01-01, 01:00:03",10,101,-1.01\n'
+        'Trades,Data,Order,AAAUSDT,"2020-01-01, 09:00:03",-10,110,-1.5\n'
+        "Trades,Data,ClosedLot,AAAUSDT,2020-01-01,10,101,\nTrades,SubTotal,,AAAUSDT,,0,,-2.51\n",
+        "Datum;Uhrzeit;Ticker;Typ;Anzahl;Kurs;Provision\n01.01.2020;01:00;AAAUSDT;Kauf;10;101,00;1,01\n"
+        "01.01.2020;09:00;AAAUSDT;Verkauf;10;110,00;1,50\n",
     ],
 )
 def test_fills_are_read_as_brokers_save_them(tmp_path, text):
@@ -150,6 +188,7 @@ def test_fills_are_read_as_brokers_save_them(tmp_path, text):
         (fills_of((1, 10, 110), (9, -10, 101)), "outside their bar's range"),
         (fills_of((1, 10, 101), fee=0.1, fee_coin="BNB"), "paid in 'BNB'"),
         (fills_of((1, 10, 101), side="hold"), "the side is 'hold'"),
+        (fills_of((1, 10, 101), (9, -10, 110), account=["Z1", "IRA2"]), "2 accounts"),
         (fills_of((1, 10, np.nan)), "price is blank"),
         (fills_of((0, 10, 100)), "begin before the fills"),
         (fills_of((1, 0, 101)), "no fills"),

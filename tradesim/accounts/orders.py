@@ -56,11 +56,11 @@ def orders(bars: Source, policy: Any, holdings: Any, **settings: Unpack[Backtest
         >>> dict(zip(table["symbol"], table["units"]))
         {'AAPL': 29.0, 'IBM': 15.0}
     """
-    return orders_with(bars, policy, holdings, dict(settings))
+    return orders_with(bars, policy, holdings, dict(settings))[0]
 
 
-def orders_with(bars: Source, policy: Any, holdings: Any, settings: dict[str, Any]) -> pd.DataFrame:
-    """Run `orders` with its settings given as a dict, as the command line has them."""
+def orders_with(bars: Source, policy: Any, holdings: Any, settings: dict[str, Any]) -> tuple[pd.DataFrame, float]:
+    """Run `orders` with its settings given as a dict, as the command line has them. Also return the account's value."""
     settings = dict(settings)
     cash = _checked_cash(settings.pop("cash", None))
     with grouping_notices():
@@ -74,7 +74,7 @@ def orders_with(bars: Source, policy: Any, holdings: Any, settings: dict[str, An
         table = _table(simulation, state, planned)
         latest.stale_symbols()
         _warn_of_what_is_left_to_the_user(simulation, table, cash)
-    return table
+    return table, state.equity
 
 
 def _checked_cash(cash: Any) -> float:

@@ -22,6 +22,7 @@ from tradesim.market.panel import Source
 from tradesim.market.periods import SECOND_NS, Period, stamp
 
 CONFIG_HEADER = "# Trading costs, as tradesim reconcile estimated them from real fills.\n"
+MAX_MISSED_SHARE = 0.5  # of the bars: beyond this, the simulation is probably not of this account
 _VERDICT_KEYS = ("verdict", "summary", "reasons")
 _METRIC_KEYS = ("total_return", "sharpe", "costs", "start", "end")
 
@@ -45,8 +46,13 @@ def reconcile_file(bars: Source, policy: Any, fills: Any, settings: dict[str, An
         if period.start == Period.start:  # The user gave no start.
             period = Period(_close_before(simulation, real_fills), period.local(simulation.panel.zone).end)
         records = run_backtest(simulation, simulation.require(period), actor)
-        if "cash" not in settings:
-            cash = simulation.settings.cash
+        cash = simulation.settings.cash
+        if len(records) > 1:
+            notify(
+                f"Without --portfolio, each of the {len(records)} symbols starts with cash of {cash:,.0f}. If they "
+                f"shared one account, give --portfolio or, if it was split equally, each one's part as --cash."
+            )
+        elif "cash" not in settings:
             notify(f"The simulation starts with cash of {cash:,.0f}. If the real account did not, give its --cash.")
 
     undated = {name: value for name, value in settings.items() if name not in ("start", "end")}
@@ -60,6 +66,11 @@ def reconcile(records: Sequence[Record], real: RealTrading, retest: Retest | Non
     """
     _check_replaceable(out)
     shortfall = split_gap(records, real)
+    if shortfall.missed_share > MAX_MISSED_SHARE:
+        notify(
+            f"The real positions are far from the simulated ones in {shortfall.missed_share:.0%} of the bars. Check "
+            "that the policy, its settings and the cash are the account's, and that no fills are left out."
+        )
     costs = estimate_costs(shortfall)
     cost_settings = _cost_settings(costs, records[0].simulation)
     if out is not None:

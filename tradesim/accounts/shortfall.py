@@ -46,6 +46,7 @@ class Shortfall(NamedTuple):
     # Each real fill's `time` (that of its bar), `units`, `value`, `fee`, `slippage`, and the bars' own `half_spread`.
     fills: pd.DataFrame
     delay_by_bar: pd.Series  # by the bar's time
+    missed_share: float  # of the bars in which either account held a symbol, those with a missed or an extra order
 
 
 class _LegGap(NamedTuple):
@@ -68,12 +69,18 @@ def split_gap(records: Sequence[Record], real: RealTrading) -> Shortfall:
     gaps = []
     totals = dict.fromkeys(CAUSES, 0.0)
     delays = []
+    bars_held = bars_missed = 0
     for record in records:
         account = [_leg_gap(leg, fills_by_symbol[leg.name], real.funding) for leg in record.iter_legs()]
         drift = np.maximum(_equity_drift(record, account), real.size_drift)
         for gap in account:
-            by_position = _position_causes(gap, drift[gap.leg.steps])
+            marks = _position_causes(gap, drift[gap.leg.steps])
+            difference = gap.real_held - gap.leg.held
+            by_position = {name: _profit_on(difference * is_marked, gap.leg) for name, is_marked in marks.items()}
             is_compared = gap.leg.times > real.since
+            is_held = is_compared & ((gap.real_held != 0) | (gap.leg.held != 0))
+            bars_held += int(is_held.sum())
+            bars_missed += int((is_held & marks["missed"]).sum())
             for name, amounts in [*gap.causes.items(), *by_position.items()]:
                 totals[name] += float(amounts[is_compared].sum())
             delays.append(pd.Series(gap.causes["delay"] + by_position["delay"], gap.leg.times)[is_compared])
@@ -84,7 +91,8 @@ def split_gap(records: Sequence[Record], real: RealTrading) -> Shortfall:
     real_profit = float(sum(gap.real_profit.sum() for gap in gaps))
     simulated_profit = float(sum(record.equity[-1] - _equity_at(record, real.since) for record in records))
     totals["other"] = real_profit - simulated_profit - sum(totals.values())
-    return Shortfall(real_profit, simulated_profit, totals, compared, pd.concat(delays).groupby(level=0).sum())
+    delay_by_bar = pd.concat(delays).groupby(level=0).sum()
+    return Shortfall(real_profit, simulated_profit, totals, compared, delay_by_bar, bars_missed / max(bars_held, 1))
 
 
 def _equity_at(record: Record, time: int) -> float:
@@ -183,9 +191,14 @@ def _real_funding(leg: LegRecord, held: np.ndarray, funding: pd.DataFrame | None
 
 
 def _profit_on(held: np.ndarray, leg: LegRecord) -> np.ndarray:
-    """Return each bar's profit on positions that are taken at the bars' opens."""
+    """Return each bar's profit on positions that are taken at the bars' opens.
+
+    A dividend turns some of the adjusted units into cash at the close before it, so fewer are held overnight.
+    """
     bars = leg.bars
-    overnight = np.r_[0.0, held[:-1] * (bars["open"][1:] - bars["close"][:-1])]
+    adjusted_units = _shares_per_first_share(leg) / leg.simulation.panel.factors[leg.rows.start : leg.rows.stop]
+    kept = adjusted_units[1:] / adjusted_units[:-1]
+    overnight = np.r_[0.0, held[:-1] * kept * (bars["open"][1:] - bars["close"][:-1])]
     return (overnight + held * (bars["close"] - bars["open"])) * leg.rules.multiplier
 
 
@@ -200,15 +213,14 @@ def _equity_drift(record: Record, gaps: list[_LegGap]) -> np.ndarray:
 
 
 def _position_causes(gap: _LegGap, equity_drift: np.ndarray) -> dict[str, np.ndarray]:
-    """Return each bar's profit on the difference between the real and the simulated position, by its cause.
+    """Return, for each cause, the bars in which it explains the difference between the real and simulated positions.
 
     It is delay if the real position reaches the simulated one within a few bars. Otherwise it is rounding if lots and
     the accounts' sizes explain it, and else a missed order.
     """
     leg = gap.leg
     simulated = leg.held
-    difference = gap.real_held - simulated
-    size = np.abs(difference)
+    size = np.abs(gap.real_held - simulated)
     lot = max(leg.rules.lot_size, _lot_shown(gap.fills["units"].to_numpy()))
     lots = lot / leg.simulation.panel.factors[leg.rows.start : leg.rows.stop]
 
@@ -221,8 +233,7 @@ def _position_causes(gap: _LegGap, equity_drift: np.ndarray) -> dict[str, np.nda
     is_behind &= size >= lots
     is_delay = catches_up & (is_behind | ~is_small)
     is_rounding = is_small & ~is_delay
-    marks = {"delay": is_delay, "rounding": is_rounding, "missed": ~is_delay & ~is_rounding}
-    return {name: _profit_on(difference * is_marked, leg) for name, is_marked in marks.items()}
+    return {"delay": is_delay, "rounding": is_rounding, "missed": ~is_delay & ~is_rounding}
 
 
 def _lot_shown(units: np.ndarray) -> float:
@@ -255,7 +266,8 @@ def _check_fills(compared: pd.DataFrame, fills_given: int, panel: Panel) -> None
     message = (
         f"{len(outside):,} of {len(compared):,} fills have a price well outside their bar's range, starting with "
         f"{first['symbol']} in the bar at {stamp(first['time'], panel.zone):%Y-%m-%d %H:%M}. Are the bars' prices "
-        "adjusted for dividends or splits, or are the fills' times in another zone? Write the offset after each time."
+        "adjusted for dividends or splits, or in another currency? If the fills' times are in another zone, write the "
+        "offset after each."
     )
     if 2 * len(outside) > len(compared):
         raise InputError(message)

@@ -31,7 +31,9 @@ def match_symbols(names: Iterable[str], symbols: Sequence[str]) -> dict[str, str
     return matched
 
 
-def check_unmatched(unmatched: Sequence[str], any_matched: bool, symbols: Sequence[str], report: ReadReport) -> None:
+def check_unmatched(
+    unmatched: Sequence[str], any_matched: bool, symbols: Sequence[str], report: ReadReport, advice: str = ""
+) -> None:
     """Tell the user of the names that have no bars. If no name has any, the two probably name a symbol differently."""
     if not unmatched:
         return
@@ -39,7 +41,7 @@ def check_unmatched(unmatched: Sequence[str], any_matched: bool, symbols: Sequen
     if not any_matched:
         raise report.error(
             f"none of its symbols ({names}) is among the bars' ({format_list(symbols, MAX_NAMES)}). "
-            "Write each symbol as the bars do, and leave out those that the policy does not trade."
+            f"Write each symbol as the bars do.{advice}"
         )
     notify(f"{report.name}: left out {names}, for which there are no bars.")
 

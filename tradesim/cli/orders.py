@@ -14,6 +14,8 @@ _UNUSED_SETTINGS = ("cash", "episode_bars", "random_start", "reward_fn", "factor
 
 def _show(result: framework.Result) -> None:
     orders = result["orders"]
+    equity, cash = result["equity"], result["cash"]
+    tables.say(f"The account is worth {equity:,.2f}: cash of {cash:,.2f} and holdings of {equity - cash:z,.2f}.")
     if orders:
         header = ["", "order", "units", "price", "value", "costs", "held", "held after"]
         tables.table(header, map(_row, orders))
@@ -27,11 +29,12 @@ def _show(result: framework.Result) -> None:
 
 def _row(order: dict[str, Any]) -> list[str]:
     side = "buy" if order["units"] > 0 else "sell"
+    digits = 7 if order["type"] == "market" else 10  # The last close is only a guide, but a limit must be exact.
     return [
         order["symbol"],
         side if order["type"] == "market" else f"{side} limit",
         f"{abs(order['units']):,.12g}",
-        f"{order['price']:,.10g}",
+        f"{order['price']:,.{digits}g}",
         f"{abs(order['value']):,.2f}",
         f"{order['fee'] + order['slippage']:,.2f}",
         f"{order['held']:z,.12g}",
@@ -69,12 +72,12 @@ def command(
 
     if out is not None:
         _check_replaceable(out)
-    table = orders_with(bars, policy, {} if holdings == "none" else holdings, given | {"cash": cash})
+    table, equity = orders_with(bars, policy, {} if holdings.lower() == "none" else holdings, given | {"cash": cash})
     table["timestamp"] = [time.isoformat() for time in table["timestamp"]]
     if out is not None:
         with atomic(out.expanduser()) as scratch:
             to_csv(table, scratch)
-    return {"orders": table.to_dict("records"), "out": out and str(out)}
+    return {"orders": table.to_dict("records"), "equity": equity, "cash": cash, "out": out and str(out)}
 
 
 def _check_replaceable(out: Path) -> None:

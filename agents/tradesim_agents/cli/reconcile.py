@@ -22,7 +22,9 @@ _CAUSES = {
 
 def _show(result: framework.Result) -> None:
     dates = f"{result['start'][:10]} to {result['end'][:10]}"
-    tables.say(f"{result['fills']:,} fills worth {result['traded']:,.0f}, {dates}")
+    tables.say(
+        f"{result['fills']:,} fills worth {result['traded']:,.0f}, {dates}, on a capital of {result['cash']:,.0f}"
+    )
     amounts = [
         ("simulated profit", result["simulated_profit"]),
         *((f"  {label}", result["gap"][cause]) for cause, label in _CAUSES.items()),

@@ -7,10 +7,11 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,15 @@ MAX_BYTES = 2**28
 Names = Mapping[str, str]
 
 
+class TableKind(NamedTuple):
+    """What a table lists, and how its columns are found."""
+
+    what: str  # its name in messages, such as "holdings"
+    required: Names
+    optional: Names
+    section: str  # its title in an Interactive Brokers statement, which holds many tables
+
+
 @dataclass
 class Listing:
     """The rows of a broker's table, with its cells not yet parsed."""
@@ -52,8 +62,7 @@ class Listing:
 
     def texts(self, kind: str) -> pd.Series:
         """Return a column as stripped text, with "" for a blank."""
-        cells = self.by_kind[kind].cells
-        return cells.astype(object).where(cells.notna(), "").map(clean_symbol).astype(object)
+        return texts_of(self.by_kind[kind])
 
     def numbers(self, kind: str, rows: pd.Index, cells: pd.Series | None = None) -> pd.Series:
         """Return these rows of a column as floats, with NaN for a blank. Any other text is an error.
@@ -72,9 +81,11 @@ class Listing:
 
     def times(self, rows: pd.Index) -> Times:
         """Return the time of each of these rows."""
-        dates = self.by_kind["time"]
         columns = [Column(column.position, column.name, column.cells[rows]) for column in self.columns]
-        return read_time_columns(columns, columns[dates.position], self.settings, self.report)
+        dates = columns[self.by_kind["time"].position]
+        if pd.api.types.is_string_dtype(dates.cells):  # Schwab writes a late booking as "03/02/2026 as of 02/27/2026".
+            dates.cells = dates.cells.str.replace(r"^.* as of ", "", regex=True)
+        return read_time_columns(columns, dates, self.settings, self.report)
 
     def _decimal_mark(self, cells: pd.Series) -> str:
         """Return the table's decimal mark. The `decimal` setting, which describes the bars, only settles a doubt."""
@@ -93,13 +104,20 @@ class Listing:
             return self.settings.decimal
 
 
-def read_listing(source: Any, what: str, required: Names, optional: Names, settings: ReadSettings) -> Listing:
-    """Read a file or a DataFrame that has a column for each kind in `required`. `what` names it in messages."""
+def texts_of(column: Column) -> pd.Series:
+    """Return a column's cells as stripped text, with "" for a blank."""
+    cells = column.cells
+    return cells.astype(object).where(cells.notna(), "").map(clean_symbol).astype(object)
+
+
+def read_listing(source: Any, table_kind: TableKind, settings: ReadSettings) -> Listing:
+    """Read a file or a DataFrame that holds a table of this kind."""
+    what, required, optional, _ = table_kind
     source = as_pandas(source)
     if isinstance(source, pd.DataFrame):
         table = tables_from_frame(source, what, "DataFrame")[0]
     elif isinstance(source, str | os.PathLike):
-        table = _read_file(os.fspath(source), what, required)
+        table = _read_file(os.fspath(source), table_kind)
     else:
         raise InputError(f"Give the {what} as a file or a DataFrame, not as {type(source).__name__}.")
 
@@ -125,13 +143,18 @@ def _find_name(header: list[str], names: str) -> int | None:
 
 
 def _no_header_error(name: str, required: Names, header: list[str]) -> InputError:
-    wanted = ",".join(names.split()[0] for names in required.values())
+    """Return the error for a table whose likeliest header lacks a required column."""
+    wanted = [names.split()[0] for names in required.values()]
+    missing = [names.split()[0] for names in required.values() if _find_name(header, names) is None]
     found = f" Found {format_list([cell for cell in header if cell], 12)}." if any(header) else ""
-    return InputError(f"{name} needs a header line that names its columns, such as {wanted}.{found}")
+    if len(missing) < len(wanted):
+        return InputError(f"{name} has no column named {' or '.join(missing)}.{found} Rename the one that holds it.")
+    return InputError(f"{name} needs a header line that names its columns, such as {','.join(wanted)}.{found}")
 
 
-def _read_file(path: str, what: str, required: Names) -> RawTable:
+def _read_file(path: str, table_kind: TableKind) -> RawTable:
     """Return the table in a file of delimited text, JSON, parquet, Feather or xlsx."""
+    what, required, _, section = table_kind
     report = ReadReport(path)
     if not os.path.exists(os.path.expanduser(path)) or os.path.isdir(os.path.expanduser(path)):
         raise InputError(f"There is no file {path!r}, which should hold the {what}.")
@@ -147,6 +170,8 @@ def _read_file(path: str, what: str, required: Names) -> RawTable:
         text = _as_text(file, content, report)
     if text.lstrip().startswith(("[", "{")):
         return _read_json(text, path, required)
+    if re.match(r'[^,\n]*,"?Header"?,', text):
+        return _read_section(text, path, section)
     return _read_delimited(text, path, required)
 
 
@@ -172,9 +197,27 @@ def _read_json(text: str, name: str, required: Names) -> RawTable:
         frame = pd.DataFrame(content, columns=None if content else [names.split()[0] for names in required.values()])
     else:
         raise InputError(f"{name} must hold a JSON list with an object for each row.")
-    return tables_from_frame(frame.map(lambda cell: cell if cell is None or cell != cell else str(cell)), name, "JSON")[
-        0
-    ]
+    return tables_from_frame(frame.map(str, na_action="ignore"), name, "JSON")[0]
+
+
+def _read_section(text: str, name: str, section: str) -> RawTable:
+    """Return one table of an Interactive Brokers statement, with a blank row for each of the file's other lines.
+
+    Each line begins with its table's title, and with "Header", "Data" or "Total". A table has a header for each class
+    of asset, and their columns may differ.
+    """
+    header: list[str] = []
+    rows = []
+    for line in text.split("\n"):
+        title, role, *cells = [*split_line(line, ","), "", ""]
+        if (title, role) == (section, "Header"):
+            header = cells
+        is_data = (title, role) == (section, "Data")
+        rows.append({column: cell or None for column, cell in zip(header, cells, strict=False) if is_data and column})
+    if not any(rows):
+        raise InputError(f"{name} is a statement with no section named {section}. Export it with that, in English.")
+    frame = pd.DataFrame(rows, dtype="string")
+    return RawTable(name, list(frame), [frame[column] for column in frame], {"separator": ","}, 1)
 
 
 def _read_delimited(text: str, name: str, required: Names) -> RawTable:
@@ -204,11 +247,17 @@ def _read_delimited(text: str, name: str, required: Names) -> RawTable:
 
 def _find_header(lines: list[str], name: str, required: Names) -> tuple[int, str]:
     """Return the position of the first line that names every required column, and the separator between its names."""
+    first_line = next(filter(str.strip, lines), "")
+    likeliest = max((split_line(first_line, mark) for mark in SEPARATORS), key=len)
+    most_found = 0
     for position, line in enumerate(lines):
         for separator in (*SEPARATORS, " "):
             cells = split_line(line, separator)
-            is_sentence = separator == " " and _find_name(cells[:1], " ".join(required.values())) is None
-            if not is_sentence and all(_find_name(cells, names) is not None for names in required.values()):
+            if separator == " " and _find_name(cells[:1], " ".join(required.values())) is None:
+                continue  # a sentence
+            found = sum(_find_name(cells, names) is not None for names in required.values())
+            if found == len(required):
                 return position, separator
-    first_line = next(filter(str.strip, lines), "")
-    raise _no_header_error(name, required, max((split_line(first_line, mark) for mark in SEPARATORS), key=len))
+            if found > most_found:
+                likeliest, most_found = cells, found
+    raise _no_header_error(name, required, likeliest)
