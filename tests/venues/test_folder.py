@@ -174,7 +174,8 @@ def test_the_command_prints_a_table_or_json_and_other_commands_read_its_folder(t
         ("yahoo A --end 01/02/2024", "is not a date"),
         ("yahoo A --end 2019", "no time between"),
         ("yahoo ,", "at least one symbol"),
-        ("yahoo spy SPY", "differ only by case"),
+        ("yfinance A", "Did you mean 'yahoo'"),
+        ("bybit a/b A/B", "differ only by case"),
         ("alpaca A", "Set APCA_API_KEY_ID and APCA_API_SECRET_KEY"),
     ],
 )

@@ -212,3 +212,21 @@ def test_a_single_missing_weekday_is_counted_apart_from_longer_gaps(tmp_path):
     assert "a gap, between 2024-01-29 05:00 UTC and 2024-02-02 05:00 UTC" in notices
     assert record(tmp_path, "AAA")["single_weekdays_missing"] == 1
     assert stored(tmp_path).set_index("timestamp")["event_dividend"]["2024-02-02"] == 0.4
+
+
+@both
+def test_a_ticker_in_small_letters_is_stored_in_capitals(vendor, tmp_path):
+    with vendor(stock_bars(5)) as venue:
+        assert list(fetch(venue, tmp_path, "aaa", "AAA", **DAILY)[0]) == ["AAA"]
+
+
+@pytest.mark.parametrize(("vendor", "given", "written"), [(Yahoo, "BRK.B", "BRK-B"), (Alpaca, "BRK-B", "BRK.B")])
+def test_a_class_of_shares_in_another_vendors_spelling_gets_a_hint(vendor, given, written, tmp_path):
+    with vendor(stock_bars(5, written)) as venue, pytest.raises(InputError, match=f"as in {written}"):
+        fetch(venue, tmp_path, given, **DAILY)
+
+
+def test_no_folder_is_made_under_the_name_of_a_file(tmp_path):
+    with Yahoo(stock_bars(5)) as venue, pytest.raises(InputError, match="names a folder"):
+        fetch(venue, tmp_path / "aaa.csv", **DAILY)
+    assert not any(tmp_path.iterdir())

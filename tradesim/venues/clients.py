@@ -37,7 +37,7 @@ def ccxt_client(
     """Return ccxt's client for an exchange. With `demo`, it can reach only the hosts of the demo accounts."""
     ccxt = import_extra("ccxt")
     if exchange not in ccxt.exchanges:
-        hint = suggest(exchange.lower(), ["yahoo", "alpaca", *ccxt.exchanges])
+        hint = suggest(exchange.lower().replace("yfinance", "yahoo"), ["yahoo", "alpaca", *ccxt.exchanges])
         raise InputError(f"There is no source {exchange!r}.{hint} Give yahoo, alpaca, or an exchange's id in ccxt.")
 
     silent = logging.Logger("ccxt")  # At the DEBUG level, ccxt logs each request's keys.

@@ -10,6 +10,7 @@ import pandas as pd
 from tradesim.errors import InputError, format_list, grouping_notices, notify
 from tradesim.market.intervals import show_length
 from tradesim.market.periods import parse_time
+from tradesim.market.reading.files.finding import DATA_SUFFIXES
 from tradesim.progress import ReportProgress, progress_bar
 from tradesim.venues.failures import VenueError
 from tradesim.venues.fetching.folder import SUMMARY, Folder, locked_folder
@@ -31,7 +32,9 @@ def fetch_bars(
     Bars that the folder holds already are not fetched again. `url` is only recorded, since the source knows it. If a
     symbol fails, the others are still fetched, and an InputError at the end names it.
     """
-    symbols = _clean_symbols(symbols)
+    symbols = _clean_symbols(symbols, upper_case=source.has_sessions)
+    if out.suffix.lower() in DATA_SUFFIXES and not out.expanduser().exists():
+        raise InputError(f"--out names a folder, which gets a file for each symbol. Leave out the {out.suffix}.")
     _wanted_range(start, end, "UTC")  # A bad date is reported before anything is made or sent.
     summaries = {}
     failures = []
@@ -108,8 +111,12 @@ class _Job:
         notify(message, kind="unlisted", about=record.symbol)
 
 
-def _clean_symbols(given: Sequence[str]) -> list[str]:
-    """Return the distinct symbols in some arguments, each of which may hold several with commas between them."""
+def _clean_symbols(given: Sequence[str], upper_case: bool) -> list[str]:
+    """Return the distinct symbols in some arguments, each of which may hold several with commas between them.
+
+    A stock's ticker is the same in any case, but some of an exchange's symbols have small letters.
+    """
+    given = [text.upper() if upper_case else text for text in given]
     symbols = list(dict.fromkeys(filter(None, (part.strip() for text in given for part in text.split(",")))))
     if not symbols:
         raise InputError("Give at least one symbol to fetch.")

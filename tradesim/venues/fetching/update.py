@@ -41,7 +41,9 @@ class Update:
             self._fetch(span, on_batch)
         if ranges and not self._bars_received:
             since = shown(iso(ranges[0].start_ns))
-            raise SymbolError(f"{self.source.name} gave no finished bars of {record.symbol} from {since} on.")
+            is_misspelt = self.source.name == "alpaca" and "-" in record.symbol
+            hint = " It writes a class of shares as in BRK.B." if is_misspelt else ""
+            raise SymbolError(f"{self.source.name} gave no finished bars of {record.symbol} from {since} on.{hint}")
 
         report_shortfalls(record, wanted, self.source, self.now)
         if revised := sorted({revision.timestamp for revision in record.revisions[earlier_revisions:]}):

@@ -114,7 +114,8 @@ class YahooSource(Source):
             except (errors.YFPricesMissingError, errors.YFTzMissingError) as error:
                 reply = last_reply.get()
                 if reply is None or reply.status == 404 or isinstance(error, errors.YFTzMissingError):
-                    raise UnknownSymbolError(f"yahoo does not list {symbol!r}.") from None
+                    hint = " It writes a class of shares as in BRK-B." if {".", "/", " "} & set(symbol) else ""
+                    raise UnknownSymbolError(f"yahoo does not list {symbol!r}.{hint}") from None
                 if reply.status != 200 and b"Data doesn't exist" not in reply.content:
                     raise
                 table = pd.DataFrame()
