@@ -38,9 +38,17 @@ def _show_account(account: framework.Result) -> None:
     if account["pending_orders"]:
         tables.say(f"The outcome of these orders is not yet known: {', '.join(account['pending_orders'])}.")
     if account["halt"]:
-        tables.say(f"{_HALTS[account['halt']]} `tradesim registry resume` lifts the halt.")
+        halt = _HALTS[account["halt"]] if account["positions"] else "Trading is halted."
+        tables.say(f"{halt} `tradesim registry resume` lifts the halt.")
     if account["stop"]:
         tables.say(f"The limit {account['stop']} keeps the account flat.")
+
+
+def _show_start(account: framework.Result) -> None:
+    """Print to stderr which account is about to be traded, and how to stop."""
+    with redirect_stdout(sys.stderr):
+        _show_account(account)
+        tables.say("Orders follow each new bar while the market is open. Ctrl-C stops, and leaves the positions open.")
 
 
 def _show_summary(result: framework.Result) -> None:
@@ -116,10 +124,9 @@ def command(
         raise InputError("Give --demo or --real-money, and not both.")
     mode = Mode.REAL if real_money else Mode.DEMO if demo else Mode.DRY
     options = LiveOptions(broker, mode, url, max_capital, max_order, every, feed, history, adopt)
-    print(f"{_MODES[mode]} at {broker}. Ctrl-C stops trading, and leaves the positions open.", file=sys.stderr)
     if "--json" in sys.argv:
-        return session.run(options, given, policy, folder, out)
-    return session.run(options, given, policy, folder, out, _print_order)
+        return session.run(options, given, policy, folder, out, on_start=_show_start)
+    return session.run(options, given, policy, folder, out, _print_order, on_start=_show_start)
 
 
 @framework.command(_show_account)

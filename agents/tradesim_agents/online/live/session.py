@@ -60,15 +60,18 @@ def run(
     out: Path | None = None,
     on_order: OnOrder = lambda _: None,
     clock: Clock = time,
+    on_start: Callable[[dict[str, Any]], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Trade until a signal, the `end` date or `idle_seconds` stops it. Return the book's summary and the account's.
 
-    Positions stay open. `on_order` is called with each order once its outcome is known.
+    Positions stay open. `on_order` is called with each order once its outcome is known, and `on_start` with the
+    account once every check has passed.
     """
     folder = folder.expanduser()
     if out is not None:
         check_not_a_run(out.expanduser())
     with open_live(options, given, start_from, folder, on_order, clock) as follower:
+        on_start(describe_account(follower.desk.records))
         try:
             with signals.deferred() as received:
                 _trade(follower, received, clock)

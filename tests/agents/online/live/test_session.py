@@ -267,3 +267,15 @@ def test_a_process_that_is_killed_as_its_order_arrives_does_not_send_it_again(ve
     (printed,) = map(json.loads, in_process(line).splitlines())
     assert (printed["status"], printed["filled"]) == ("done", 100)
     assert sent(venue) == [100]
+
+
+def test_the_account_is_announced_only_once_it_has_passed_the_checks(venue, folder, tmp_path, capsys):
+    (tmp_path / "rule.py").write_text("def long(bars):\n    return bars['close'] * 0 + 1\n")
+    line = f"live --broker bybit --every 1h --policy {tmp_path / 'rule.py'}:long --registry {folder}"
+    line += f" --url {venue.url} --history 100 --idle-seconds 1 --max-capital 500"
+    with pytest.raises(InputError, match="Give the symbols"):
+        in_process(line)
+    assert "Dry run" not in capsys.readouterr().err
+    in_process(f"{line} --symbol {COIN}")
+    assert "Dry run at bybit: 500.00, from a capital of 500.00. Open positions: none." in capsys.readouterr().err
+    assert "Trading is halted. " in in_process(f"registry halt --close --registry {folder} --url {venue.url}")
