@@ -35,7 +35,7 @@ MIN_GRADUAL_GAIN = 0.01  # as a share of the net return. A smaller gain is not w
 
 # A portfolio trades at the lowest of these rates that gives up no more than this share of the expected net return.
 PORTFOLIO_RATES = (0.1, 0.2, 0.3, 0.5)
-MAX_GRADUAL_LOSS = 0.01
+MAX_GRADUAL_LOSS = 0.02
 
 
 class RuleChoice(NamedTuple):
