@@ -146,6 +146,14 @@ def test_a_symbol_that_is_refused_does_not_stop_the_others(tmp_path):
     assert_holds(tmp_path, ether)
 
 
+def test_bybits_timeout_is_waited_out_though_it_comes_with_http_200(tmp_path):
+    bars = coin_bars(50)
+    with Bybit(bars) as venue:
+        venue.faults.script("unknown_outcome", "kline", times=2)
+        fetch(venue, tmp_path)
+    assert_holds(tmp_path, bars)
+
+
 def test_retry_after_is_obeyed(tmp_path):
     with Binance(coin_bars(50)) as venue:
         venue.faults.retry_after_s = 90

@@ -64,6 +64,16 @@ def test_splits_after_the_end_of_the_range_are_undone_too(tmp_path):
     assert_holds(tmp_path, bars[:22], SINGLE_PRECISION)
 
 
+@pytest.mark.parametrize("rate", [0.05, 1.05])
+def test_a_stock_dividend_is_a_small_split_however_alpaca_writes_it(rate, tmp_path):
+    bars = stock_bars(10, splits={"2024-01-09": 1.05})
+    reply = {"corporate_actions": {"stock_dividends": [{"symbol": "AAA", "ex_date": "2024-01-09", "rate": rate}]}}
+    with Alpaca(bars) as venue:
+        venue._routes["GET", "/v1/corporate-actions"] = (lambda request: reply, True)
+        fetch(venue, tmp_path, **DAILY)
+    assert_holds(tmp_path, bars)
+
+
 def test_a_funds_capital_gain_is_paid_once(tmp_path):
     bars = stock_bars(20, dividends={"2024-01-10": 1.2})
     with Yahoo(bars.assign(capital_gain=[0] * 6 + [1, 0, 0.4] + [0] * 11)) as venue:
@@ -111,6 +121,21 @@ def test_yahoo_keeps_60_days_of_short_bars_and_the_user_is_told(tmp_path):
     assert "later than asked" in notices
     assert_holds(tmp_path, bars[-summary["AAA"]["bars"] :], SINGLE_PRECISION)
     assert summary["AAA"]["first"].startswith("2024-03-22")
+
+
+@pytest.mark.parametrize("update", ["2024-03-11", "2024-04-01"])
+def test_an_event_in_a_stored_bar_that_yahoo_has_since_dropped_is_not_stored_again(update, tmp_path):
+    days = stock_bars(70, splits={"2024-01-09": 2, "2024-01-25": 3}, dividends={"2024-01-10": 0.3, "2024-01-23": 0.6})
+    bars = days.assign(timestamp=days["timestamp"] + pd.Timedelta("10h"))
+    with Yahoo(bars, every="5min", now="2024-01-13") as venue:
+        fetch(venue, tmp_path, every="5min", start="2024-01-01")
+        venue.clock.set(update)
+        summary, _ = fetch(venue, tmp_path, every="5min", start="2024-01-01")
+    found = stored(tmp_path)
+    shares = found["event_split"].cumprod()
+    assert shares.iloc[-1] == 6
+    assert (shares * found["event_dividend"]).sum() == pytest.approx(2 * 0.3 + 2 * 0.6, rel=SINGLE_PRECISION)
+    assert summary["AAA"]["revised"] == 0
 
 
 def test_yahoos_minutes_are_fetched_a_week_at_a_time(tmp_path):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import ContextDecorator, suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ _ADVICE = {
 }
 # The errors of ccxt, requests and curl_cffi for a request that may succeed later. Those of the last two are OSErrors.
 _TRANSIENT_ERRORS = {"OperationFailed", "OSError"}
+_TRANSIENT_CODES = {"bybit": ("10000", "10016")}  # a timeout and a server's error, which come with HTTP 200
 MAX_DETAIL_CHARACTERS = 300
 RETRY_WAITS_S = (1, 2, 4, 8, 16, 32, 60, 60)
 MAX_RETRY_AFTER_S = 900  # If a venue asks for a longer wait, the user is told instead.
@@ -48,12 +49,15 @@ class VenueError(InputError):
     is_transient: bool = False
 
 
-def venue_errors(venue: str) -> AbstractContextManager[None]:
-    """Turn any error of a library in the `with` block into a `VenueError`, which holds no key and no signature."""
+def venue_errors(venue: str) -> "_VenueErrors":
+    """Turn any error in a `with` block or a decorated function into a `VenueError`, which holds no key or signature.
+
+    Let it cover the reading of a reply too, since a venue in trouble may give one of any shape.
+    """
     return _VenueErrors(venue)
 
 
-class _VenueErrors:
+class _VenueErrors(ContextDecorator):
     """The context of `venue_errors`. With a generator, a frame in the traceback would keep the library's error."""
 
     def __init__(self, venue: str) -> None:
@@ -94,6 +98,7 @@ def _describe(venue: str, error: Exception, reply: Reply | None) -> VenueError:
         failure.status = reply.status
         failure.code = _venue_code(reply)
         failure.retry_after_s = _retry_after_s(reply)
+        failure.is_transient |= failure.code in _TRANSIENT_CODES.get(venue, ())
         if is_http_error:  # ccxt calls a ban and a blocked country network errors.
             failure.is_transient = reply.status in (408, THROTTLED) or reply.status >= 500
     return failure

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import notify
-from tradesim.market.periods import WEEK_NS
+from tradesim.market.periods import WEEK_NS, Period
 from tradesim.market.settings import DIVIDEND, SPLIT
 from tradesim.venues.fetching.coverage import MAX_CLOSURE_NS, describe_bars, report_shortfalls, shown
 from tradesim.venues.fetching.folder import Folder
 from tradesim.venues.fetching.record import Range, Record, Revision, iso
-from tradesim.venues.sources.base import Batch, Source, SymbolError
+from tradesim.venues.sources.base import Batch, Event, Source, SymbolError, with_events
 
 OVERLAP_BARS = 10  # These stored bars are fetched again, since a bar can change after it has closed.
 STOCK_OVERLAP_NS = WEEK_NS  # A stock's dividend may be listed some days late.
@@ -121,7 +121,10 @@ class Update:
 
         A stored bar that the source no longer lists is kept, and so is a value for which it now has a blank.
         """
-        self._check_same_series(stored.loc[start_ns : fetched.index[-1]], fetched)
+        overlap = stored.loc[start_ns : fetched.index[-1]]
+        self._check_same_series(overlap, fetched)
+        if SPLIT in fetched:
+            fetched = _without_events_of(overlap.drop(fetched.index, errors="ignore"), fetched)
         columns = stored.columns.union(fetched.columns, sort=False)
         stored = stored.reindex(columns=columns)
         shared = stored.index.intersection(fetched.index)
@@ -151,3 +154,16 @@ class Update:
                 "The ticker may have passed to another company, or its prices may have been restated. Its file is "
                 "unchanged. To fetch it anew, move that file out of the folder."
             )
+
+
+def _without_events_of(dropped: pd.DataFrame, fetched: pd.DataFrame) -> pd.DataFrame:
+    """Return the fetched bars without the dividends and splits of the stored bars that the source has `dropped`.
+
+    The source puts such an event in the next bar that it still has, where it would count a second time.
+    """
+    events = map(Event, dropped.index, dropped[DIVIDEND], dropped[SPLIT])
+    repeated = with_events(fetched, events, start_ns=Period.start)
+    splits = (fetched[SPLIT] / repeated[SPLIT]).where(fetched[SPLIT] != 1, 1.0)
+    dividends = fetched[DIVIDEND] - repeated[DIVIDEND] / splits
+    is_paid = dividends > MAX_REVISION * fetched[DIVIDEND]  # A smaller remainder is the source's rounding.
+    return fetched.assign(**{DIVIDEND: dividends.where(is_paid, 0.0), SPLIT: splits})

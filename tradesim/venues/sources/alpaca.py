@@ -110,7 +110,8 @@ class AlpacaSource(Source):
             elif kind in ("forward_splits", "reverse_splits"):
                 events.append(Event(ex_date.value, split=action["new_rate"] / action["old_rate"]))
             elif kind == "stock_dividends":
-                events.append(Event(ex_date.value, split=1 + action["rate"]))
+                rate = action["rate"]  # Alpaca documents 5% as 0.05, and its users have met it as 1.05.
+                events.append(Event(ex_date.value, split=rate if rate > 1 else 1 + rate))
             elif kind in UNHANDLED_ACTIONS and action["source_symbol"] == symbol.upper():
                 notify(
                     f"{symbol} had a {UNHANDLED_ACTIONS[kind]} on {ex_date:%Y-%m-%d}. The bars do not record what "
