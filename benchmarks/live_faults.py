@@ -1,6 +1,7 @@
 """Trades through the real libraries on loopback venues, under faults and crashes, and checks the venues' own books.
 
 python -m benchmarks.live_faults               1,000 seeded runs, shared among the three venues
+python -m benchmarks.live_faults --whole --runs 60         runs through the feed and the runner too, with restarts
 python -m benchmarks.live_faults --unprotected --runs 60   the same check, without each of the desk's protections
 """
 
@@ -11,7 +12,7 @@ import warnings
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 
-from tests.support.live_faults import PROTECTIONS, Rig, rig_for, without
+from tests.support.live_faults import PROTECTIONS, Rig, rig_for, whole_rig_for, without
 from tests.support.network import connecting_only_to
 from tests.support.venues import ENVIRONMENT
 from tradesim.errors import Notice
@@ -45,14 +46,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=10_000)
-    parser.add_argument("--unprotected", action="store_true")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--whole", action="store_true")
+    kinds.add_argument("--unprotected", action="store_true")
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
 
     os.environ.update(ENVIRONMENT)
     warnings.simplefilter("ignore", Notice)
     with connecting_only_to(), ExitStack() as stack:
-        rigs = [stack.enter_context(rig_for(name)) for name in BROKERS]
+        open_rig = whole_rig_for if arguments.whole else rig_for
+        rigs = [stack.enter_context(open_rig(name)) for name in BROKERS]
         for removed in PROTECTIONS if arguments.unprotected else [None]:
             measure(rigs, seeds, removed)
 

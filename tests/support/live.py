@@ -5,19 +5,22 @@ with venue_for("binance", bars) as venue, live(venue, policy, folder) as followe
     trade_bars(follower, venue, 20)
 """
 
+import os
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import tradesim
-from tests.support.venues import Alpaca, Binance, Bybit
+from tests.support.venues import ENVIRONMENT, Alpaca, Binance, Bybit
 from tradesim.config import merge
 from tradesim.engine.settings import MarketSettings
 from tradesim.market.features import Layout, Scaling
 from tradesim.policies.models import Perceptron
 from tradesim.policies.policy import Policy
 from tradesim.strategies import Strategy
+from tradesim_agents.online.live import session
 from tradesim_agents.online.live.opening import open_live
 from tradesim_agents.online.live.options import LiveOptions
 from tradesim_agents.online.live.session import BackOff
@@ -91,6 +94,12 @@ def trade_bars(follower, venue, count):
         if row > venue.row:
             open_bar(venue, row)
         assert settle(follower, venue)
+
+
+def close(venue, folder):
+    """Close the positions as another process would, which has the keys that a runner takes out of its environment."""
+    with mock.patch.dict(os.environ, ENVIRONMENT):
+        return session.halt(folder, True, venue.url, venue.clock)
 
 
 def positions(venue):

@@ -1,28 +1,31 @@
-"""Seeded runs of the desk under faults and crashes, judged from the loopback venue's own books."""
+"""Seeded runs of the desk, and of all of live trading, under faults and crashes, judged by the venue's books."""
 
 import random
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from tests.support.live import SERVERS, SYMBOLS, market_bars
+from tests.support.live import FIRST_LIVE_BAR, SERVERS, SYMBOLS, flat_bars, live, market_bars, open_bar, venue_for
 from tradesim.market import DAY_NS
+from tradesim.strategies import Strategy
 from tradesim.venues import VenueError
 from tradesim_agents.online.live import bookkeeping
 from tradesim_agents.online.live.connecting import connect
 from tradesim_agents.online.live.desk import Desk
 from tradesim_agents.online.live.options import LiveOptions
-from tradesim_agents.online.live.records import create_records, open_records
+from tradesim_agents.online.live.records import Records, create_records, open_records
 from tradesim_agents.online.live.session import BackOff
 from tradesim_agents.online.live.sizing import Target
 from tradesim_agents.online.live.types import Account, Holding, Mode
+from tradesim_agents.online.registry import Registry
 
 CAPITAL = 10_000.0
 DECISIONS = 3
+LIVE_BARS = 4
 MAX_ROUNDS = 200
 CRASH_RATE = 0.015  # before and after each commit
 SEND_CRASH_RATE = 0.06  # before and after each order is sent
@@ -33,6 +36,7 @@ ORDER_FAULTS = {
 }
 READ_FAULTS = {"lost_reply": 0.01, "outage": 0.01}
 ID_FIELDS = ("newClientOrderId", "orderLinkId", "client_order_id")
+WEIGHTS_IN_VOLUMES = Strategy(lambda bars: (bars["volume"] % 1000 - 500) / 100, cuts=0)
 
 
 class Crash(BaseException):
@@ -116,25 +120,39 @@ class Rig:
             for symbol, goal in self.goals.items()
             if holdings[symbol].bar_time != decision
         }
-        transaction = records.transaction
+        with self._crashing():
+            return float(Desk(self.broker, records).trade(targets, self.symbols))
 
-        @contextmanager
-        def crashing_transaction(account):
-            with transaction(account):
-                yield
+    @contextmanager
+    def _crashing(self):
+        """Let the process die just before and just after any commit, to either database, and any order."""
+
+        def crashing_transaction(transaction):
+            @contextmanager
+            def crashing(*arguments):
+                with transaction(*arguments):
+                    yield
+                    self._maybe_crash(CRASH_RATE)
                 self._maybe_crash(CRASH_RATE)
-            self._maybe_crash(CRASH_RATE)
 
-        def crashing_send(order):
+            return crashing
+
+        adapter = type(self.broker)
+        send = adapter.send
+
+        def crashing_send(broker, order):
             self._maybe_crash(SEND_CRASH_RATE)
             try:
-                type(self.broker).send(self.broker, order)
+                send(broker, order)
             finally:
                 self._maybe_crash(SEND_CRASH_RATE)
 
-        records.transaction = crashing_transaction
-        self.broker.send = crashing_send
-        return float(Desk(self.broker, records).trade(targets, self.symbols))
+        with (
+            mock.patch.object(Records, "transaction", crashing_transaction(Records.transaction)),
+            mock.patch.object(Registry, "transaction", crashing_transaction(Registry.transaction)),
+            mock.patch.object(adapter, "send", crashing_send),
+        ):
+            yield
 
     def _maybe_crash(self, rate):
         if self.random.random() < rate:
@@ -169,6 +187,66 @@ def rig_for(name):
     now = bars["timestamp"].max().normalize().replace(hour=14, minute=35)
     with SERVERS[name](bars, now=now, lot="1" if name == "alpaca" else "0.1", slippage_bps=3) as venue:
         yield Rig(venue, name)
+
+
+class WholeRig(Rig):
+    """Runs all of live trading: the feed, the runner and the desk. After a crash it starts again from the files.
+
+    Prices are flat and trading is free, so a weight of 1% is one unit. The strategy reads its weights from the volumes.
+    """
+
+    def run(self, seed):
+        """Trade a few bars, of which some end while orders are in flight, and some while the process is dead."""
+        venue = self.venue
+        self.random = random.Random(seed)
+        bars = flat_bars(self.name, len(self.symbols))
+        percents = [self.random.choice([-1, 0, 1, 1]) * self.random.randint(1, 40) for _ in range(len(bars))]
+        venue.list_bars(bars.assign(volume=1000 * bars["volume"] + 500 + percents))
+        goals = bars.assign(goal=percents).pivot(index="timestamp", columns="symbol", values="goal")
+        venue.reset(seed)
+        self.goal_of_order = {}
+        venue.on_request = self._note_goal
+        venue.faults.at_random("order", "POST", **ORDER_FAULTS)
+        venue.faults.at_random("", "GET", **READ_FAULTS)
+        self._given = {"fee_bps": 0, "cash": CAPITAL, "portfolio": self.random.random() < 0.5}
+        self._follower = None
+
+        with tempfile.TemporaryDirectory() as name, self._crashing(), ExitStack() as self._process:
+            folder = Path(name) / "registry"
+            for bar in range(LIVE_BARS):
+                open_bar(venue, FIRST_LIVE_BAR + bar)
+                self.goals = goals.iloc[FIRST_LIVE_BAR + bar - 1].to_dict()
+                is_cut_short = bar < LIVE_BARS - 1 and self.random.random() < 0.5
+                self._follow(folder, self.random.randint(0, 4) if is_cut_short else MAX_ROUNDS)
+            account = self._follower.desk.records.read_account()
+        venue.clock.advance(60)
+        venue.account.settle()
+        return Trial(self._problems(account), len(venue.account.orders), venue.faults.seen)
+
+    def _follow(self, folder, steps):
+        """Take steps until the desk is at rest."""
+        back_off = BackOff()
+        for _ in range(steps):
+            seconds = 0.1
+            try:
+                if self._follower is None:
+                    opening = live(self.venue, WEIGHTS_IN_VOLUMES, folder, self._given, history_bars=60)
+                    self._follower = self._process.enter_context(opening)
+                seconds = back_off.attempt(self._follower.step)
+                if not self._follower.is_busy:
+                    return
+            except (Crash, VenueError):  # A request that fails as the process starts ends it too.
+                self.venue.faults.seen["crash"] += 1
+                self._process.close()
+                self._follower = None
+            self.venue.clock.sleep(seconds * self.random.choice([0.1, 1]) + self._owed_pause())
+
+
+@contextmanager
+def whole_rig_for(name):
+    """Yield a `WholeRig` on a venue that charges nothing."""
+    with venue_for(name, flat_bars(name, 2), fee_bps=0, lot=1) as venue:
+        yield WholeRig(venue, name)
 
 
 def _send_before_recording(desk, account, order):

@@ -138,7 +138,9 @@ def halt(
     """Stop the orders of `tradesim live`, whether or not it is running, and with --close close its positions."""
     from tradesim_agents.online.live import session
 
-    return session.halt(folder, close, url)
+    if "--json" in sys.argv:
+        return session.halt(folder, close, url)
+    return session.halt(folder, close, url, on_order=_print_order)
 
 
 @framework.command(_show_account)

@@ -36,6 +36,21 @@ _NOT_INHERITED = (
 _ACCOUNT_KINDS = {True: "a portfolio", False: "each symbol in an account of its own"}  # by the `portfolio` setting
 
 
+def resolve_start(
+    registry: Registry, strategy: Strategy | None, policy: Policy | None, given: dict[str, Any]
+) -> tuple[LoopState | None, Policy | None, OnlineSettings]:
+    """Return a registry's saved state, the policy to start from, and the settings to trade under.
+
+    A new registry has no state, and gets a placeholder as the policy of a strategy.
+    """
+    state = registry.read_state()
+    if state is not None:
+        check_same_strategy(registry, strategy, OnlineSettings.parse(state.settings, given))
+    elif strategy is not None:
+        policy = placeholder_for(strategy, given)
+    return state, policy, resolve_settings(registry, state, policy, given)
+
+
 def resolve_settings(
     registry: Registry, state: LoopState | None, policy: Policy | None, given: dict[str, Any]
 ) -> OnlineSettings:

@@ -63,12 +63,7 @@ def run(
             raise InputError(
                 f"{home} trades a broker's account. Go on with `tradesim live`, or choose a new --registry."
             )
-        state = registry.read_state()
-        if state is not None:
-            opening.check_same_strategy(registry, strategy, OnlineSettings.parse(state.settings, given))
-        elif strategy is not None:
-            policy = opening.placeholder_for(strategy, given)
-        settings = opening.resolve_settings(registry, state, policy, given)
+        state, policy, settings = opening.resolve_start(registry, strategy, policy, given)
         streamed = _is_streamed(bars, settings)
         is_untried = not (state and state.symbols)
         untried_policy = policy if is_untried and strategy is None else None

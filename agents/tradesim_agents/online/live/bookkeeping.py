@@ -1,7 +1,9 @@
 """Brings tradesim's own books of the real account up to date with the venue, and finds where the two disagree."""
 
+import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tradesim.errors import notify
@@ -17,7 +19,7 @@ from tradesim_agents.online.live.brokers.base import (
 )
 from tradesim_agents.online.live.records import Records
 from tradesim_agents.online.live.sizing import whole_lots
-from tradesim_agents.online.live.types import POLICY, Account, Order, Status, exact
+from tradesim_agents.online.live.types import POLICY, Account, Holding, Order, Status, exact
 
 # The longest that a request is taken to be on its way, and that a venue's reports are taken to lag behind its fills.
 SETTLING_NS = 2 * MINUTE_NS
@@ -49,18 +51,26 @@ class Bookkeeper:
         """Update the account with the outcomes of its orders, its payments and the latest prices."""
         now = self.broker.now()
         session = current_session(self.broker.sessions(now), now)
-        missing = [order for order in self.records.pending_orders() if not self._look_up(account, order, now)]
-        if session is not None and account.payments_read_at < max(now - PAYMENTS_EVERY_NS, session.start):
-            self._book_payments(account, now)
-        prices = {} if session is None else self.broker.prices(session.start)
+        missing = []
+        for order in self.records.pending_orders():
+            with _postponing(f"The order for {order.symbol}"):
+                if not self._look_up(account, order, now):
+                    missing.append(order)
+        prices = {}
+        if session is not None:
+            if account.payments_read_at < max(now - PAYMENTS_EVERY_NS, session.start):
+                with _postponing("The account's funding, dividends and splits"):
+                    self._book_payments(account, now)
+            with _postponing("The prices"):
+                prices = self.broker.prices(session.start)
 
         # The positions are read last, so that they can include every fill that has just been booked.
         balance = self.broker.balance()
         for order in missing:
             self._wait_for_missing(account, order, balance, now)
         for symbol, price in prices.items():
-            account.holdings[symbol].price = price
-            account.holdings[symbol].priced_at = now
+            assert session is not None
+            _note_price(account.holdings[symbol], price, balance.positions.get(symbol, 0.0), session, now)
         reading = Reading(now, session is not None, balance, prices, set(), set())
         reading.unsettled.update(order.symbol for order in self.records.pending_orders())
         with self.records.transaction(account):
@@ -158,13 +168,7 @@ class Bookkeeper:
     def _book_payments(self, account: Account, now: int) -> None:
         """Book the funding, dividends and splits that are new. They wait for any earlier order that is pending."""
         period = Period(max(account.payments_read_at - PAYMENTS_OVERLAP_NS, account.started_at), now)
-        try:
-            payments = self.broker.funding(period) + self.broker.corporate_actions(period)
-        except VenueError as error:  # This must not keep a position from being closed. A missed split freezes it.
-            if forbids_requests(error):
-                raise
-            notify(f"The account's funding, dividends and splits will be read later. {error}")
-            return
+        payments = self.broker.funding(period) + self.broker.corporate_actions(period)
         pending = self.records.pending_orders()
         with self.records.transaction(account):
             # A dividend is paid on the new shares of a split of the same day.
@@ -204,6 +208,32 @@ class Bookkeeper:
         holding.units = exact(holding.units + units)
         row = {"id": payment.id, "time": payment.time, "symbol": payment.symbol, "kind": payment.kind}
         self.records.write("payments", row | {"amount": amount, "units": units})
+
+
+@contextmanager
+def _postponing(subject: str) -> Iterator[None]:
+    """Leave a request that fails to a later round, so that it keeps no position from being closed in this one."""
+    try:
+        yield
+    except VenueError as error:
+        if forbids_requests(error):
+            raise
+        notify(f"{subject} will be read later. {error}")
+
+
+def _note_price(holding: Holding, price: float, reported_units: float, session: Period, now: int) -> None:
+    """Value a holding at the latest price.
+
+    If its price and the venue's position have moved by opposite factors overnight, there was a split that is not booked
+    yet. The holding then keeps the price of an old share, or else the split would pass for a loss or a profit.
+    """
+    if holding.priced_at < session.start and reported_units * holding.units * holding.price > 0:
+        old_share_price = price * (reported_units / holding.units)
+        if abs(math.log(old_share_price / holding.price)) < abs(math.log(price / holding.price)):
+            holding.price = old_share_price
+            return
+    holding.price = price
+    holding.priced_at = now
 
 
 def _note_outcome(order: Order, outcome: Outcome, now: int) -> None:

@@ -13,6 +13,7 @@ from tradesim.venues import (
     import_extra,
     keys_from_environment,
     open_source,
+    retrying,
 )
 from tradesim_agents.online.live.brokers.alpaca import Alpaca
 from tradesim_agents.online.live.brokers.base import Broker
@@ -46,4 +47,5 @@ def connect(options: LiveOptions, symbols: Sequence[str], bar_ns: int, clock: Cl
         clock=clock,
     )
     source = open_source(name, every, client=exchange, feed=options.feed, clock=clock, patient=False)
-    return (Binance if name == "binance" else Bybit)(exchange, symbols), source
+    adapter = Binance if name == "binance" else Bybit
+    return retrying(name, lambda: adapter(exchange, symbols), clock), source

@@ -13,7 +13,7 @@ import math
 import uuid
 from collections.abc import Callable, Collection, Mapping
 
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, format_list, notify
 from tradesim.market import DAY_NS, MINUTE_NS
 from tradesim.venues import VenueError
 from tradesim_agents.online.live import sizing
@@ -50,12 +50,12 @@ class Desk:
             halt = self.records.read_halt()
             orders = [] if halt == Halt.KEEP else self._needed_orders(account, reading, fresh, halt)
             is_busy = bool(reading.unsettled)
-            # Sales come first, and must be finished, since they pay for the purchases.
-            for order in [order for order in orders if order.reduces] or orders:
-                is_frozen = order.symbol in reading.unsettled or (
-                    order.symbol in reading.altered and order.reason == POLICY
-                )
-                if is_frozen or order.symbol not in reading.prices:
+            for order in _sales_first(orders, account, reading):
+                follows_policy = order.reason == POLICY
+                if order.symbol in reading.unsettled or (follows_policy and order.symbol in reading.altered):
+                    continue
+                if follows_policy and order.symbol not in reading.prices:  # Closing needs no price.
+                    is_busy = True
                     continue
                 holding = account.holdings[order.symbol]
                 wait_ns = holding.next_order_at - reading.now if order.units * holding.failed_units > 0 else 0
@@ -95,6 +95,7 @@ class Desk:
         """Make a symbol's new target the one to trade to, and record it with the account's state."""
         sizing.follow(account, symbol, target, reading.now)
         holding = account.holdings[symbol]
+        holding.price = holding.price or target.price
         row = {
             "time": target.time,
             "symbol": symbol,
@@ -166,10 +167,19 @@ class Desk:
             notify(f"An order for {order.symbol} was refused, and will be tried again. {error}")
 
 
+def _sales_first(orders: list[Order], account: Account, reading: Reading) -> list[Order]:
+    """Return the orders that shrink a position, or all the orders if none does. Sales pay for the purchases."""
+    sales = [order for order in orders if order.reduces]
+    stuck = [sale.symbol for sale in sales if sale.symbol in reading.altered or account.holdings[sale.symbol].failures]
+    if stuck and len(sales) < len(orders):
+        notify(f"Nothing is bought until {format_list(stuck)} has been sold, since that pays for the purchases.")
+    return sales or orders
+
+
 def _check_losses(account: Account, now: int) -> None:
     """Stop the account if its real equity has passed a limit on losses, and lift a daily stop on a new UTC day."""
     day = now // DAY_NS
-    if day != account.day:
+    if day > account.day:
         account.day = day
         account.day_equity = account.checked_equity
         if account.stop == "daily_loss":

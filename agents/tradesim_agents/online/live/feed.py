@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from tradesim.errors import notify
 from tradesim.market import MINUTE_NS, SECOND_NS, FeedFaults, Period, ReadSettings, read_arrivals, stamp
-from tradesim.venues import Source
+from tradesim.venues import Source, VenueError, venue_errors
 from tradesim_agents.online.live.brokers.base import current_session
 
 # Bars close on the half hour or more often. A bar that has not come is asked for less and less often after that.
 CLOSES_EVERY_NS = 30 * MINUTE_NS
 PATIENCE = 4  # the time since a bar could have closed, over the time between requests
+_UNKNOWN_SYMBOL_KINDS = ("BadSymbol", "BadRequest")  # ccxt's names for Binance's refusal, and for Bybit's
 
 
 class VenueFeed:
@@ -55,14 +57,25 @@ class VenueFeed:
         """Return the new bars of those of these symbols that have any."""
         for symbol in symbols:
             if symbol not in self._tables:
-                table = self._source.final_bars(symbol, stamp(self._last_times[symbol] + 1), stamp(self._began_at))
-                local_times = table["timestamp"].dt.tz_convert(self._source.zone(symbol))
-                self._tables[symbol] = table.assign(timestamp=local_times)
+                self._tables[symbol] = self._new_bars(symbol)
         tables = {symbol: table for symbol, table in self._tables.items() if len(table)}
         self._last_times |= {symbol: table["timestamp"].max().value for symbol, table in tables.items()}
         self._tables = {}
         self._polled_at = self._began_at
         return tables
+
+    def _new_bars(self, symbol: str) -> pd.DataFrame:
+        """Return one symbol's new bars. One that the venue has dropped has none, so that the others can go on."""
+        source = self._source
+        try:
+            with venue_errors(source.name):
+                table = source.final_bars(symbol, stamp(self._last_times[symbol] + 1), stamp(self._began_at))
+        except VenueError as error:
+            if error.kind not in _UNKNOWN_SYMBOL_KINDS:
+                raise
+            notify(f"{symbol} may have been delisted. {error}")
+            return pd.DataFrame()
+        return table.assign(timestamp=table["timestamp"].dt.tz_convert(source.zone(symbol)))
 
     def _due_symbols(self, sessions: Sequence[Period], now: int) -> list[str]:
         """Return the symbols that may have a new bar by now. While the market is closed, that ends with its last."""

@@ -11,13 +11,13 @@ from typing import Any
 import pandas as pd
 
 from tradesim.config import merge
-from tradesim.errors import InputError, format_list, notify
+from tradesim.errors import InputError, collecting_notices, format_list, notify
 from tradesim.evaluation import load_policy
 from tradesim.holdout import locked_holdout
-from tradesim.market import DAY_NS, parse_interval, stamp
+from tradesim.market import DAY_NS, Panel, Period, parse_interval, show_length, stamp
 from tradesim.policies import Policy
-from tradesim.strategies import Strategy, as_strategy
-from tradesim.venues import Clock, keys_withheld, retrying
+from tradesim.strategies import Strategy, as_strategy, decide, with_features
+from tradesim.venues import AlpacaSource, Clock, Source, keys_withheld, retrying
 from tradesim_agents.online import opening
 from tradesim_agents.online.history import VOLATILITY_LEAD_IN_NS
 from tradesim_agents.online.live.brokers.base import Broker
@@ -29,7 +29,7 @@ from tradesim_agents.online.live.follower import Follower
 from tradesim_agents.online.live.options import LiveOptions, check_tradable, needs_of
 from tradesim_agents.online.live.records import LOCK, Records, create_records, open_records
 from tradesim_agents.online.live.types import Account, Holding, Mode, Order
-from tradesim_agents.online.registry import ORDERS, Registry, open_registry
+from tradesim_agents.online.registry import DATABASE, ORDERS, Registry, open_registry
 from tradesim_agents.online.runner import Runner
 from tradesim_agents.online.session import check_streamed_batch
 from tradesim_agents.online.settings import OnlineSettings
@@ -64,6 +64,7 @@ def open_live(
     """
     strategy = as_strategy(start_from)
     run = None if strategy or isinstance(start_from, Strategy) or start_from is None else start_from.expanduser()
+    _check_policy_is_given(start_from, run, folder)
     policy = None if run is None else load_policy(run)
     given = _without_lots(merge({"frozen": True} if strategy else {}, given, _READING))
 
@@ -71,12 +72,7 @@ def open_live(
         registry = stack.enter_context(open_registry(folder, write=True, create=start_from is not None))
         stack.callback(_discard_unused_records, registry)
         stored = _stored_account(registry, options)
-        state = registry.read_state()
-        if state is not None:
-            opening.check_same_strategy(registry, strategy, OnlineSettings.parse(state.settings, given))
-        elif strategy is not None:
-            policy = opening.placeholder_for(strategy, given)
-        settings = opening.resolve_settings(registry, state, policy, given)
+        state, policy, settings = opening.resolve_start(registry, strategy, policy, given)
         symbols = _symbols(settings, stored)
         bar_ns = _bar_length(options, stored, None if strategy else policy, None if strategy else state)
         if stored is None:
@@ -89,6 +85,7 @@ def open_live(
         if options.mode != Mode.DRY:
             broker.check_account(needs_of(settings))
         now = broker.now()
+        retrying(options.broker, partial(_check_bars_come_in_time, source, symbols[0], now), clock)
         if stored is None:
             create_records(folder, _new_account(broker, options, settings, bar_ns, now))
         records = stack.enter_context(open_records(folder))
@@ -100,6 +97,7 @@ def open_live(
         bars = retrying(options.broker, lambda: feed.poll(broker.sessions(now), now), clock)
         if stored is None:
             settings = _starting_at_latest(settings, bars, symbols, options)
+            _try_own_code(strategy, bars, settings)
         if state is None:
             assert policy is not None
             state = opening.start_registry(registry, policy, run, settings)
@@ -120,6 +118,37 @@ def open_live(
         if options.adopt:
             desk.adopt_positions()
         yield follower
+
+
+def _check_policy_is_given(start_from: Path | Strategy | None, run: Path | None, folder: Path) -> None:
+    """Refuse a `run` that does not exist, such as the name of a baseline, and a new registry without any policy."""
+    choices = "a run folder that `tradesim train` wrote, or a strategy as FILE.py:NAME"
+    if run is not None and not run.exists():
+        raise InputError(
+            f"There is no run folder {run}. Give --policy {choices}. To trade a baseline or fixed weights, write it as "
+            "a strategy, or get its orders from `tradesim orders`."
+        )
+    if start_from is None and not (folder / DATABASE).exists():
+        raise InputError(f"There is no registry in {folder}. To start one, give --policy {choices}.")
+
+
+def _check_bars_come_in_time(source: Source, symbol: str, now: int) -> None:
+    """Refuse a feed that is so late that each bar would be stale when it came, and nothing would ever be traded."""
+    if isinstance(source, AlpacaSource) and source.delay_ns(symbol, stamp(now)) >= source.length_ns:
+        raise InputError(
+            f"Your Alpaca plan gives bars of {show_length(source.length_ns)} too late to trade on. "
+            "Give --feed iex, or subscribe to the sip feed."
+        )
+
+
+def _try_own_code(strategy: Strategy | None, bars: pd.DataFrame | None, settings: OnlineSettings) -> None:
+    """Run the user's functions on a new registry's past bars. The runner would take an error for a lack of bars."""
+    if strategy is None and settings.feature_fn is None:
+        return
+    with collecting_notices([], repeat=False):  # The runner gives them too.
+        panel = with_features(Panel.read(bars, settings), settings)
+        if strategy is not None:
+            decide(strategy, panel, settings.portfolio, Period(), settings.seed, check=False)
 
 
 def _stored_account(registry: Registry, options: LiveOptions) -> Account | None:

@@ -95,7 +95,8 @@ def _retest(runner: Runner, bars: Source, policy: Any, given: dict[str, Any]) ->
         version = runner.deployment.version(Role.PRODUCTION)
         policy = None if version is None else registry.load(version)
         if policy is None or isinstance(policy.model, StrategyPlaceholder):
-            notify("No trained policy is in production. For a verdict at the true costs, give --policy.")
+            cause = "No policy is in production" if policy is None else "This registry trades a strategy"
+            notify(f"{cause}. For a verdict at the true costs, give --policy.")
             return None
         selected_on = registry.selection_periods(version)
     if bars is None:

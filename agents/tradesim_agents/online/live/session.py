@@ -7,7 +7,7 @@ from typing import Any
 
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import check_not_a_run
-from tradesim.market import MINUTE_NS, SECOND_NS
+from tradesim.market import MINUTE_NS, SECOND_NS, stamp
 from tradesim.strategies import Strategy
 from tradesim.venues import Clock, VenueError
 from tradesim_agents import signals
@@ -27,9 +27,15 @@ OnOrder = Callable[[Order], None]
 
 MAX_BACK_OFF_SECONDS = 60
 CLOSING_NS = SETTLING_NS + MINUTE_NS  # how long `halt` tries to close the positions
+CLOSING_PAUSE_SECONDS = 2.0  # A round makes five requests, and Alpaca allows 200 a minute.
 # A ban grows with each request, and a bad key or a blocked country needs the user.
 _FATAL_STATUSES = (401, 403, 418, 451)
 _FATAL_KINDS = ("AuthenticationError", "PermissionDenied")
+_HALT_NEWS = {
+    None: "the halt was lifted",
+    Halt.KEEP: "trading was halted",
+    Halt.CLOSE: "trading was halted, and the positions are to be closed",
+}
 
 
 class BackOff:
@@ -91,16 +97,22 @@ def _trade(follower: Follower, received: list[int], clock: Clock) -> None:
     runner = follower.runner
     back_off = BackOff()
     arrivals = follower.feed.arrivals
-    idle_since = clock.time()
+    halt = follower.desk.records.read_halt()
+    idle_seconds = 0.0  # Waits are counted, and not read off the machine's clock, which may be set back.
     while not (received or runner.validator.past_end):
-        wake_at = back_off.attempt(follower.step) + clock.time()
+        last_halt, halt = halt, follower.desk.records.read_halt()
+        if halt != last_halt:
+            notify(f"At {stamp(int(clock.time()) * SECOND_NS):%Y-%m-%d %H:%M:%S} UTC, {_HALT_NEWS[halt]}.")
+        seconds = back_off.attempt(follower.step)
         if follower.feed.arrivals != arrivals:
             arrivals = follower.feed.arrivals
-            idle_since = clock.time()
-        if runner.settings.idle_seconds and wake_at - idle_since > runner.settings.idle_seconds:
+            idle_seconds = 0.0
+        idle_seconds += seconds
+        if runner.settings.idle_seconds and idle_seconds > runner.settings.idle_seconds:
             return
-        while not received and clock.time() < wake_at:  # in short sleeps, so that a signal is soon seen
-            clock.sleep(min(max(wake_at - clock.time(), 0.01), 1.0))
+        while not received and seconds > 0:  # in short sleeps, so that a signal is soon seen
+            clock.sleep(min(seconds, 1.0))
+            seconds -= 1.0
 
 
 def describe_account(records: Records) -> dict[str, Any]:
@@ -118,7 +130,9 @@ def describe_account(records: Records) -> dict[str, Any]:
     }
 
 
-def halt(folder: Path, close: bool = False, url: str | None = None, clock: Clock = time) -> dict[str, Any]:
+def halt(
+    folder: Path, close: bool = False, url: str | None = None, clock: Clock = time, on_order: OnOrder = lambda _: None
+) -> dict[str, Any]:
     """Stop a registry's orders and, with `close`, close its positions. This works whether or not its runner is alive.
 
     Return the account as it is afterwards. Raise `InputError` if a position could not be closed.
@@ -126,22 +140,26 @@ def halt(folder: Path, close: bool = False, url: str | None = None, clock: Clock
     with open_records(folder.expanduser()) as records:
         records.set_halt(Halt.CLOSE if close else Halt.KEEP)
         if close:
-            _close_positions(records, url, clock)
+            try:
+                _close_positions(records, url, clock, on_order)
+            except InputError as error:
+                raise InputError(
+                    f"Trading is halted, but not everything is closed. {error} A running `tradesim live` closes the "
+                    "rest when it can. If none is running, give this command again."
+                ) from None
         with records.locked():  # An order that was already being sent is then among the pending ones.
             return describe_account(records)
 
 
-def _close_positions(records: Records, url: str | None, clock: Clock) -> None:
+def _close_positions(records: Records, url: str | None, clock: Clock, on_order: OnOrder) -> None:
     """Do the desk's rounds until the account is flat, or raise `InputError` that says what is left."""
     account = records.read_account()
     if account.has_url != (url is not None):
         how = "with" if account.has_url else "without"
-        raise InputError(
-            f"Trading is halted, but nothing was closed. This registry trades {how} --url, so do the same."
-        )
+        raise InputError(f"This registry trades {how} --url, so do the same.")
     options = LiveOptions(account.broker, Mode(account.mode), url, account.max_capital)
     broker, _ = connect(options, list(account.holdings), account.bar_ns, clock)
-    desk = Desk(DryRun(broker, records) if options.mode == Mode.DRY else broker, records)
+    desk = Desk(DryRun(broker, records) if options.mode == Mode.DRY else broker, records, on_order)
 
     with records.locked() as account, records.transaction(account):
         for holding in account.holdings.values():  # Earlier refusals must not delay this.
@@ -149,23 +167,22 @@ def _close_positions(records: Records, url: str | None, clock: Clock) -> None:
             holding.next_order_at = 0
 
     def close_some() -> float:
+        """Do one round, and return the seconds until the next, or 0 if no more can be done."""
         now = broker.now()
         if _has_positions(records) and current_session(broker.sessions(now), now) is None:
-            raise InputError(
-                "Trading is halted, but the market is closed. A running `tradesim live` will close the positions at "
-                "the open. If none is running, give this command again then."
-            )
-        return float(desk.trade({}, ()))
+            raise InputError("The market is closed.")
+        return CLOSING_PAUSE_SECONDS if desk.trade({}, fresh=()) else 0.0
 
     back_off = BackOff()
-    deadline = clock.time() + CLOSING_NS / SECOND_NS
-    while (seconds := back_off.attempt(close_some)) and clock.time() < deadline:
+    seconds_left = CLOSING_NS / SECOND_NS
+    while (seconds := back_off.attempt(close_some)) and seconds_left > 0:
         clock.sleep(seconds)
+        seconds_left -= seconds
     if _has_positions(records):
         left = describe_account(records)
         held = ", ".join(f"{units:g} of {symbol}" for symbol, units in left["positions"].items()) or "nothing"
         raise InputError(
-            f"Trading is halted, but not everything could be closed. By its own fills the registry holds {held}, and "
+            f"By its own fills the registry holds {held}, and "
             f"{len(left['pending_orders'])} of its orders are pending. Check the account at {account.broker}."
         )
 

@@ -28,16 +28,22 @@ def follow(account: Account, symbol: str, target: Target, now: int) -> None:
     """Set the units that the real account wants of a symbol: the book's, times the real money over the book's.
 
     They are worked out again only if the book trades, or has done something unforeseen since the last target. So the
-    real account does not trade where a backtest would not.
+    real account does not trade where a backtest would not. But what it has yet to buy, as after a halt, is cut to what
+    the real money buys now.
     """
     holding = account.holdings[symbol]
     was_foreseen = target.earlier_orders == holding.simulated_orders and math.isclose(
         target.units, holding.simulated, rel_tol=MAX_PREVIEW_ERROR
     )
+    scale = _money_for(account, holding) / target.equity if target.equity > 0 else 0.0
     if target.trades or not was_foreseen:
-        holding.scale = _money_for(account, holding) / target.equity if target.equity > 0 else 0.0
-        holding.wanted = target.units * holding.scale
+        holding.scale = scale
+        holding.wanted = target.units * scale
         holding.sized_at = now
+    else:
+        already_held = abs(holding.units) if holding.units * holding.wanted > 0 else 0.0
+        largest = max(already_held, abs(target.units) * scale)
+        holding.wanted = math.copysign(min(abs(holding.wanted), largest), holding.wanted)
     if target.time != holding.bar_time:
         holding.added = 0.0
     holding.bar_time = target.time

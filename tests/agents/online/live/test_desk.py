@@ -6,7 +6,8 @@ from decimal import Decimal
 import pytest
 
 from tests.support.live import SERVERS, SYMBOLS, flat_bars, open_bar, positions, sent, venue_for
-from tests.support.live_faults import PROTECTIONS, rig_for, without
+from tests.support.live_faults import PROTECTIONS, rig_for, whole_rig_for, without
+from tests.support.venues.server import Reply
 from tradesim.errors import InputError, Notice
 from tradesim.market import DAY_NS
 from tradesim.venues import VenueError
@@ -79,6 +80,15 @@ def test_a_dozen_seeded_runs_under_faults_double_nothing_and_converge(name):
     assert sum(trial.faults.total() for trial in trials) > 20
 
 
+@each_venue
+def test_a_seeded_run_through_the_feed_and_the_runner_survives_its_crashes(name):
+    with whole_rig_for(name) as rig:
+        trial = rig.run(list(SERVERS).index(name))
+    assert trial.problems == set()
+    assert trial.orders > 2
+    assert trial.faults["crash"]
+
+
 @pytest.mark.parametrize("protection", PROTECTIONS)
 def test_the_seeded_runs_fail_without_a_protection(protection):
     with rig_for("bybit") as rig, without(protection, rig):
@@ -95,6 +105,16 @@ def test_an_order_whose_reply_is_lost_or_an_error_is_looked_up_and_never_sent_ag
             assert trader.go_on()
             assert posts(venue) == count
         assert sent(venue) == [10] * 4
+
+
+def test_binances_408_is_no_refusal_whatever_its_code(folder):
+    with trading("binance", folder) as (trader, venue):
+        venue.fault_reply = lambda fault: Reply({"code": -1016, "msg": "Timeout."}, 408)
+        venue.faults.script("error_after_success", "order", "POST")
+        with pytest.raises(VenueError):
+            trader.want(10)
+        assert trader.go_on()
+        assert sent(venue) == [10]
 
 
 @each_venue

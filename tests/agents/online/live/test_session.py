@@ -2,13 +2,11 @@
 
 import json
 import logging
-import os
 import shutil
 import signal
 import subprocess
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -17,6 +15,7 @@ from tests.support.commands import in_process
 from tests.support.live import (
     FIRST_LIVE_BAR,
     SERVERS,
+    close,
     flat_bars,
     live,
     open_bar,
@@ -55,12 +54,6 @@ def venue():
 def start(venue, folder, *arguments, **options):
     with live(venue, LONG, folder, *arguments, **options) as follower:
         trade_bars(follower, venue, 1)
-
-
-def close(venue, folder):
-    """Close the positions as another process would, which has the keys that a runner takes out of its environment."""
-    with mock.patch.dict(os.environ, ENVIRONMENT):
-        return session.halt(folder, True, venue.url, venue.clock)
 
 
 @pytest.mark.parametrize("name", SERVERS)
@@ -111,6 +104,20 @@ def test_what_cannot_be_traded_is_refused_and_leaves_no_registry(given, cause, v
         start(venue, folder, given)
     assert not folder.exists()
     assert sent(venue) == []
+
+
+@pytest.mark.parametrize(
+    ("policy", "error", "cause"),
+    [
+        (None, InputError, "To start one, give --policy"),
+        (Path("momentum"), InputError, "write it as a strategy"),
+        (tradesim.Strategy(lambda bars: bars.no_such_column), AttributeError, "no_such_column"),
+    ],
+)
+def test_a_policy_that_is_missing_or_fails_is_an_error_and_leaves_no_registry(policy, error, cause, venue, folder):
+    with pytest.raises(error, match=cause), live(venue, policy, folder):
+        pass
+    assert not folder.exists()
 
 
 def test_a_position_that_the_user_already_has_is_traded_only_if_adopted(venue, folder):

@@ -36,9 +36,11 @@ class Alpaca(Broker):
             symbol: WHOLE_SHARES for symbol in symbols if retrying(NAME, partial(self._is_traded, symbol), clock)
         }
 
+    @venue_errors(NAME)
     def now(self) -> int:
         return pd.Timestamp(self._get("/clock")["timestamp"]).as_unit("ns").value
 
+    @venue_errors(NAME)
     def sessions(self, now: int) -> list[Period]:
         today = now // DAY_NS
         if today not in self._sessions:
@@ -47,17 +49,16 @@ class Alpaca(Broker):
             self._sessions = {today: sessions}
         return self._sessions[today]
 
+    @venue_errors(NAME)
     def prices(self, since: int) -> dict[str, float]:
-        with venue_errors(NAME):
-            reply = self._source.client.get(
-                "/stocks/trades/latest", {"symbols": ",".join(self._symbols), "feed": "iex"}
-            )
+        reply = self._source.client.get("/stocks/trades/latest", {"symbols": ",".join(self._symbols), "feed": "iex"})
         return {
             symbol: float(trade["p"])
             for symbol, trade in reply["trades"].items()
             if trade["p"] > 0 and pd.Timestamp(trade["t"]) >= stamp(since)
         }
 
+    @venue_errors(NAME)
     def balance(self) -> Balance:
         equity = float(self._get("/account")["equity"])
         positions = {
@@ -67,6 +68,7 @@ class Alpaca(Broker):
         }
         return Balance(equity, positions)
 
+    @venue_errors(NAME)
     def check_account(self, needs: Needs) -> None:
         account = self._get("/account")
         blocks = ("trading_blocked", "account_blocked", "trade_suspended_by_user")
@@ -99,6 +101,7 @@ class Alpaca(Broker):
         # An id that is in use shows that the order has arrived, perhaps twice through a proxy.
         return error.status in _REFUSALS and "client_order_id" not in str(error)
 
+    @venue_errors(NAME)
     def look_up(self, order: Order) -> Outcome | None:
         found = self._find("/orders:by_client_order_id", client_order_id=order.id)
         if found is None:
@@ -109,6 +112,7 @@ class Alpaca(Broker):
         time = pd.Timestamp(found["filled_at"] or found["updated_at"]).as_unit("ns").value
         return Outcome(True, size, float(found["filled_avg_price"]), 0.0, time, found["status"])
 
+    @venue_errors(NAME)
     def corporate_actions(self, period: Period) -> list[Payment]:
         actions = []
         for symbol in self.instruments:

@@ -17,6 +17,7 @@ from tradesim_agents.online.live.types import Order, exact
 CURRENCY = "USDT"
 MS = 10**6  # in nanoseconds
 PAGE_NS = WEEK_NS - MS  # the longest period that one request for an account's history may cover
+TIMED_OUT = 408  # Binance's own server did not answer, so the order's fate is unknown.
 NEVER_CHANGED = "tradesim never changes an account's settings."
 
 Json = dict[str, Any]
@@ -89,15 +90,18 @@ class Binance(Perpetuals):
     _FINAL = ("FILLED", "CANCELED", "REJECTED", "EXPIRED", "EXPIRED_IN_MATCH")
     _PAGE_ROWS = 1000
 
+    @venue_errors(name)
     def prices(self, since: int) -> dict[str, float]:
         return self._by_symbol(self._request("fapiPublicV2GetTickerPrice"), "price")
 
+    @venue_errors(name)
     def balance(self) -> Balance:
         account = self._request("fapiPrivateV3GetAccount")
         if any(position["positionSide"] != "BOTH" for position in account["positions"]):
             raise self._wrong_mode("hedge", "one-way")
         return Balance(float(account["totalMarginBalance"]), self._by_symbol(account["positions"], "positionAmt"))
 
+    @venue_errors(name)
     def check_account(self, needs: Needs) -> None:
         account = self._request("fapiPrivateGetAccountConfig")
         if account["dualSidePosition"]:
@@ -124,9 +128,10 @@ class Binance(Perpetuals):
         )
 
     def is_refusal(self, error: VenueError) -> bool:
-        is_client_error = error.status is not None and 400 <= error.status < 500
+        is_client_error = error.status is not None and 400 <= error.status < 500 and error.status != TIMED_OUT
         return is_client_error and error.code is not None and error.code not in self._UNCERTAIN
 
+    @venue_errors(name)
     def look_up(self, order: Order) -> Outcome | None:
         symbol_id = self._ids[order.symbol]
         try:
@@ -150,6 +155,7 @@ class Binance(Perpetuals):
             fee += paid * self._price_of(asset)
         return Outcome(True, size, float(found["avgPrice"]), fee, int(found["updateTime"]) * MS, found["status"])
 
+    @venue_errors(name)
     def funding(self, period: Period) -> list[Payment]:
         payments = []
         for start_ms, end_ms in _pages(period):
@@ -181,16 +187,19 @@ class Bybit(Perpetuals):
     _UNCERTAIN = (110_072, 110_079)  # The order's id is in use, or the order is being processed.
     _FINAL = ("Filled", "Cancelled", "PartiallyFilledCanceled", "Rejected", "Deactivated")
 
+    @venue_errors(name)
     def prices(self, since: int) -> dict[str, float]:
         query = {"symbol": min(self._symbols)} if len(self._symbols) == 1 else {}
         return self._by_symbol(self._list("publicGetV5MarketTickers", **query), "lastPrice")
 
+    @venue_errors(name)
     def balance(self) -> Balance:
         (wallet,) = self._request("privateGetV5AccountWalletBalance", accountType="UNIFIED")["result"]["list"]
         rows = self._positions(settleCoin=CURRENCY, limit=200)
         signed = [row | {"size": f"-{row['size']}"} if row["side"] == "Sell" else row for row in rows]
         return Balance(float(wallet["totalEquity"]), self._by_symbol(signed, "size"))
 
+    @venue_errors(name)
     def check_account(self, needs: Needs) -> None:
         mode = self._request("privateGetV5AccountInfo")["result"]["marginMode"]
         if mode != "REGULAR_MARGIN":
@@ -216,6 +225,7 @@ class Bybit(Perpetuals):
         code = int(error.code) if error.code and error.code.isdecimal() else None
         return error.code in self._BAD_REQUESTS or (code in self._ORDER_ERRORS and code not in self._UNCERTAIN)
 
+    @venue_errors(name)
     def look_up(self, order: Order) -> Outcome | None:
         query = {"symbol": self._ids[order.symbol], "orderLinkId": order.id}
         rows = self._list("privateGetV5OrderRealtime", **query)
@@ -232,6 +242,7 @@ class Bybit(Perpetuals):
         fee = (found.get("cumFeeDetail") or {}).get(CURRENCY) or found.get("cumExecFee") or 0
         return Outcome(True, size, float(found["avgPrice"]), float(fee), int(found["updatedTime"]) * MS, status)
 
+    @venue_errors(name)
     def funding(self, period: Period) -> list[Payment]:
         payments = []
         for start_ms, end_ms in _pages(period):
