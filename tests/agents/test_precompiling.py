@@ -5,6 +5,7 @@ import select
 import subprocess
 import sys
 
+import numba
 import pytest
 
 from tradesim.backtesting.kernels import symbol_kernels
@@ -21,6 +22,7 @@ import multiprocessing, os, sys, time
 from tradesim.cli import precompiling
 os.sched_getaffinity = lambda pid: set(range({cores}))
 precompiling._is_first_run = lambda: True
+precompiling._remember_arithmetic_types = lambda: None
 precompiling._compile_simulator = lambda given: time.sleep(600)
 with precompiling.precompiling({given}):
     print(*(child.pid for child in multiprocessing.active_children()), flush=True)
@@ -60,6 +62,16 @@ def test_no_helper_starts_once_torch_is_loaded(monkeypatch):
     monkeypatch.setattr(precompiling, "_is_first_run", lambda: True)
     with precompiling.precompiling({}) as has_helper:
         assert not has_helper
+
+
+def test_remembering_the_types_of_arithmetic_changes_no_result(monkeypatch):
+    def mixed(whole, real):
+        return whole + whole, whole + real, whole + 1, real + real, whole / 2, whole // 2, (whole > real) + (real > 0)
+
+    function_type = numba.core.types.Function
+    monkeypatch.setattr(function_type, "get_call_type", function_type.get_call_type, raising=False)  # to undo it
+    precompiling._remember_arithmetic_types()
+    assert repr(numba.njit(mixed)(3, 0.5)) == repr(mixed(3, 0.5))
 
 
 @pytest.mark.slow

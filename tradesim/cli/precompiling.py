@@ -4,12 +4,14 @@ A child process compiles them into the disk cache, while the main process loads 
 If the main process needs a kernel that the child is still compiling, the cache makes it wait for that one.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 
@@ -55,7 +57,9 @@ def _run_child(given: dict[str, Any]) -> None:
     for stream in range(3):
         os.dup2(nowhere, stream)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.disable()
     with suppress(BaseException):
+        _remember_arithmetic_types()
         _compile_simulator(given)
     os._exit(0)
 
@@ -65,6 +69,25 @@ def _exit_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(0)
+
+
+def _remember_arithmetic_types() -> None:
+    """Make Numba work out the type of an operation such as float + float once, and not at every use.
+
+    That saves a twentieth of the compiling. It patches Numba, so it is only for a process that runs nothing else.
+    """
+    from numba.core import types
+
+    resolve = types.Function.get_call_type
+    resolve_once = cache(lambda function, context, arguments: resolve(function, context, arguments, {}))
+
+    def get_call_type(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+        is_operator = getattr(function.typing_key, "__module__", None) == "_operator"
+        if is_operator and all(isinstance(argument, types.Number | types.Boolean) for argument in arguments):
+            return resolve_once(function, context, tuple(arguments))
+        return resolve(function, context, arguments, keywords)
+
+    types.Function.get_call_type = get_call_type  # type: ignore[method-assign, assignment]
 
 
 def _compile_simulator(given: dict[str, Any]) -> None:
