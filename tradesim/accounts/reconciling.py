@@ -56,7 +56,13 @@ def reconcile_file(bars: Source, policy: Any, fills: Any, settings: dict[str, An
             notify(f"The simulation starts with cash of {cash:,.0f}. If the real account did not, give its --cash.")
 
     undated = {name: value for name, value in settings.items() if name not in ("start", "end")}
-    return reconcile(records, RealTrading(real_fills), Retest(bars, policy, undated), out)
+    result = reconcile(records, RealTrading(real_fills), Retest(bars, policy, undated), out)
+    if result["missed_share"] > MAX_MISSED_SHARE:
+        notify(
+            f"The real positions are far from the simulated ones in {result['missed_share']:.0%} of the bars. Check "
+            "that the policy, its settings and the cash are the account's, and that no fills are left out."
+        )
+    return result
 
 
 def reconcile(records: Sequence[Record], real: RealTrading, retest: Retest | None, out: Path | None) -> dict[str, Any]:
@@ -66,11 +72,6 @@ def reconcile(records: Sequence[Record], real: RealTrading, retest: Retest | Non
     """
     _check_replaceable(out)
     shortfall = split_gap(records, real)
-    if shortfall.missed_share > MAX_MISSED_SHARE:
-        notify(
-            f"The real positions are far from the simulated ones in {shortfall.missed_share:.0%} of the bars. Check "
-            "that the policy, its settings and the cash are the account's, and that no fills are left out."
-        )
     costs = estimate_costs(shortfall)
     cost_settings = _cost_settings(costs, records[0].simulation)
     if out is not None:
@@ -85,6 +86,7 @@ def reconcile(records: Sequence[Record], real: RealTrading, retest: Retest | Non
         "real_profit": shortfall.real_profit,
         "simulated_profit": shortfall.simulated_profit,
         "gap": shortfall.causes,
+        "missed_share": shortfall.missed_share,
         "costs": {name: getattr(costs, name)._asdict() for name in ("fees", "slippage", "delay")},
         "settings": cost_settings,
         "backtests": _backtests(retest, cost_settings) if retest else None,
