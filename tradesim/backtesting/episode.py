@@ -171,7 +171,7 @@ class Episode(ABC):
             unfilled_orders=int(progress["unfilled_orders"]),
             partial_fills=int(progress["partial_fills"]),
             limits_acted=buffers.limits_acted,
-            vol_scale=float(self._ledger[scale_column(self._legs)]) if self.span.simulation.market.limits else 0.0,
+            vol_scale=self._vol_scale(),
             actor=self._actor,
             in_sample=self._in_sample,
             causality=self._causality,
@@ -198,6 +198,10 @@ class Episode(ABC):
             limits_acted=np.zeros(steps - 1 if simulation.settings.portfolio else 0, np.uint16),
             progress=np.zeros(1, _PROGRESS_DTYPE),
         )
+
+    def _vol_scale(self) -> float:
+        """Return the factor that `portfolio_vol` last applied to the targets, or 0 if it has not."""
+        return 0.0
 
     def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
         """Return the actor's plan for the bars from `start` to before `stop`, or for the first of them."""
@@ -326,6 +330,9 @@ class PortfolioEpisode(Episode):
         ledger = np.zeros(self.span.simulation.ledger_width)
         open_ledger(opening_account(self.span.rules.cash), ledger)
         return ledger
+
+    def _vol_scale(self) -> float:
+        return float(self._ledger[scale_column(self._legs)]) if self.span.simulation.market.limits else 0.0
 
     def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
         """Return the actor's plan, with a sale at each rebalance of any symbol outside the universe."""

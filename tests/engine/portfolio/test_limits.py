@@ -251,6 +251,15 @@ def test_a_signal_has_the_weights_that_a_backtest_then_trades():
     assert_allclose(list(latest["targets"].values()), after[-1], atol=1e-9)
 
 
+def test_orders_keep_to_the_limits_from_the_true_holdings():
+    close = wide(BARS).iloc[-1]
+    holdings = {"S0": 3000 / close["S0"], "S1": -3000 / close["S1"]}
+    limits = FREE | {"max_net": 0, "max_turnover": 0.2}
+    orders = tradesim.orders(BARS, {"S2": 0.5, "S3": -0.3}, holdings=holdings, cash=10_000, portfolio=True, **limits)
+    values = dict(zip(orders["symbol"], orders["value"], strict=True))
+    assert values == pytest.approx({"S0": -500, "S1": 500, "S2": 500, "S3": -500})
+
+
 def test_an_env_trades_as_a_backtest_does():
     envs = gymnasium.make_vec(ENV_ID, 1, bars=BARS, random_start=False, **FREE | EVERY_LIMIT)
     envs.reset(seed=0)

@@ -6,6 +6,7 @@ of them undoes the bounds or `max_gross`.
 """
 
 import math
+from typing import NamedTuple
 
 from tradesim.compiler.jit import rule, subroutine
 from tradesim.engine.portfolio.weights import ROUNDING, bound_reached, clip_weight, gross_scale
@@ -13,7 +14,16 @@ from tradesim.engine.team import own_symbols, team_bits, team_max, team_sum
 from tradesim.engine.types import Array, Limit, Market
 
 BETA_ROUNDING = 1e-6  # Betas are stored in float32, so a smaller excess is not a real one.
-MAX_ROUNDS = 32  # of cutting longs and shorts together. Each closes about half of the positions on one side.
+MAX_ROUNDS = 32  # of cutting longs and shorts together. Each closes the most extreme positions on one side.
+MIDDLE_MARGIN = 0.1  # keeps the middle beta this far from the extremes, as a fraction of the distance between them
+
+
+class _Ramp(NamedTuple):
+    """The betas at which a position starts to be cut, and at which it is cut at the full rate."""
+
+    middle: float  # NaN if no long has a higher beta than any short
+    high: float  # for longs
+    low: float  # for shorts
 
 
 @subroutine
@@ -150,11 +160,11 @@ def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, fr
     """Remove an `excess` of beta without changing the net weight. `sign` is that of the portfolio's beta.
 
     If the beta is too high, equal amounts are cut from the longs with high betas and from the shorts with low ones.
-    When one of those groups is used up, what remains is divided into high and low again.
+    When the most extreme positions on one side are used up, the cutting starts again among those that remain.
     """
     for _ in range(MAX_ROUNDS):
-        middle = _middle_beta(market, betas, sign, free)
-        if math.isnan(middle):
+        ramp = _ramp_of(market, betas, sign, free)
+        if math.isnan(ramp.middle):
             break
         longs = 0.0
         shorts = 0.0
@@ -162,19 +172,19 @@ def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, fr
         short_beta = 0.0
         for symbol in own_symbols(market.rules.size):
             beta = sign * betas[symbol]
-            if free[symbol] * (beta - middle) >= 0.0:
-                longs += max(free[symbol], 0.0)
-                shorts += max(-free[symbol], 0.0)
-                long_beta += max(free[symbol], 0.0) * beta
-                short_beta += max(-free[symbol], 0.0) * beta
+            exposed = free[symbol] * _cut_rate(ramp, free[symbol], beta)
+            longs += max(exposed, 0.0)
+            shorts += max(-exposed, 0.0)
+            long_beta += max(exposed, 0.0) * beta
+            short_beta += max(-exposed, 0.0) * beta
         longs = team_sum(longs)
         shorts = team_sum(shorts)
         beta_per_cut = team_sum(long_beta) / longs - team_sum(short_beta) / shorts
         cut = min(longs, shorts)
         cut *= _fraction(excess, cut * beta_per_cut)
         for symbol in own_symbols(market.rules.size):
-            if free[symbol] * (sign * betas[symbol] - middle) >= 0.0:
-                free[symbol] *= 1.0 - cut / (longs if free[symbol] > 0.0 else shorts)
+            rate = _cut_rate(ramp, free[symbol], sign * betas[symbol])
+            free[symbol] *= 1.0 - rate * cut / (longs if free[symbol] > 0.0 else shorts)
         excess -= cut * beta_per_cut
         if excess <= BETA_ROUNDING:
             return
@@ -188,24 +198,43 @@ def _cut_both_sides(market: Market, betas: Array, sign: float, excess: float, fr
 
 
 @rule
-def _middle_beta(market: Market, betas: Array, sign: float, free: Array) -> float:
-    """Return the beta, times `sign`, that divides the positions into those with low betas and those with high ones.
+def _cut_rate(ramp: _Ramp, weight: float, beta: float) -> float:
+    """Return how much a position takes part in a cut, from 0 to 1.
 
-    It is their mean by size, moved if need be so that some long is high and some short is low. It is NaN if no long has
-    a higher beta than any short.
+    It changes gradually with the beta, so that a small change in a beta causes only a small trade.
+    """
+    if weight > 0.0:
+        return _fraction(beta - ramp.middle, ramp.high - ramp.middle)
+    return _fraction(ramp.middle - beta, ramp.middle - ramp.low)
+
+
+@rule
+def _ramp_of(market: Market, betas: Array, sign: float, free: Array) -> _Ramp:
+    """Return the betas, times `sign`, that count as middling, high and low among these positions.
+
+    They are the mean by size, and one standard deviation above and below it. They are moved if need be, so that some
+    long has a high beta and some short has a low one.
     """
     gross = 0.0
     total = 0.0
+    total_square = 0.0
     highest_long = -math.inf
     lowest_short = math.inf
     for symbol in own_symbols(market.rules.size):
         beta = sign * betas[symbol]
         gross += abs(free[symbol])
         total += abs(free[symbol]) * beta
+        total_square += abs(free[symbol]) * beta * beta
         highest_long = max(highest_long, beta if free[symbol] > ROUNDING else -math.inf)
         lowest_short = min(lowest_short, beta if free[symbol] < -ROUNDING else math.inf)
     highest_long = team_max(highest_long)
     lowest_short = -team_max(-lowest_short)
     if highest_long <= lowest_short:
-        return math.nan
-    return min(max(team_sum(total) / team_sum(gross), lowest_short), highest_long)
+        return _Ramp(math.nan, math.nan, math.nan)
+
+    gross = team_sum(gross)
+    mean = team_sum(total) / gross
+    deviation = math.sqrt(max(team_sum(total_square) / gross - mean * mean, BETA_ROUNDING * BETA_ROUNDING))
+    margin = MIDDLE_MARGIN * (highest_long - lowest_short)
+    middle = min(max(mean, lowest_short + margin), highest_long - margin)
+    return _Ramp(middle, min(middle + deviation, highest_long), max(middle - deviation, lowest_short))
