@@ -271,7 +271,7 @@ DROP TABLE old_ledger;
 DROP TABLE fills;
 CREATE TABLE statements (
     id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, target REAL, equity REAL, units REAL, earned REAL, reward REAL,
-    carry REAL, funding REAL, unfilled REAL, ended INTEGER, shortfall REAL, limits_acted INTEGER);
+    carry REAL, funding REAL, unfilled REAL, ended INTEGER, shortfall REAL, limits_acted INTEGER DEFAULT 0);
 CREATE TABLE fills (
     id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, reason TEXT, target REAL, units REAL, price REAL, fee REAL,
     slippage REAL, adjusted_units REAL, adjusted_price REAL, held REAL, boundary REAL, known_at INTEGER,

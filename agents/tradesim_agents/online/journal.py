@@ -375,7 +375,7 @@ def _record(span: AccountSpan, statements: Columns, fills: Columns, final_reward
         shortfall=float(by_step("shortfall")[ended]),
         unfilled_orders=int(np.count_nonzero(unfilled == 1)),
         partial_fills=int(np.count_nonzero((unfilled > 0) & (unfilled < 1))),
-        limits_acted=np.nan_to_num(by_step("limits_acted")[1:]).astype(np.uint16),
+        limits_acted=by_step("limits_acted")[1:].astype(np.uint16),
         actor=actor,
         causality=actor.causality if actor else None,
     )

@@ -42,7 +42,7 @@ CREATE TABLE exclusions (id INTEGER PRIMARY KEY, start INTEGER, end INTEGER, rea
 CREATE TABLE ledger (id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, bar BLOB);
 CREATE TABLE statements (
     id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, target REAL, equity REAL, units REAL, earned REAL, reward REAL,
-    carry REAL, funding REAL, unfilled REAL, ended INTEGER, shortfall REAL, limits_acted INTEGER);
+    carry REAL, funding REAL, unfilled REAL, ended INTEGER, shortfall REAL, limits_acted INTEGER DEFAULT 0);
 CREATE TABLE fills (
     id INTEGER PRIMARY KEY, time INTEGER, symbol TEXT, reason TEXT, target REAL, units REAL, price REAL, fee REAL,
     slippage REAL, adjusted_units REAL, adjusted_price REAL, held REAL, boundary REAL, known_at INTEGER,
