@@ -224,16 +224,24 @@ class WholeRig(Rig):
         return Trial(self._problems(account), len(venue.account.orders), venue.faults.seen)
 
     def _follow(self, folder, steps):
-        """Take steps until the desk is at rest."""
+        """Take steps until two have passed with the desk at rest. The first may only finish an older download."""
         back_off = BackOff()
+        quiet_steps = 0
+
+        def step():
+            nonlocal quiet_steps
+            seconds = self._follower.step()
+            quiet_steps = 0 if self._follower.is_busy else quiet_steps + 1
+            return seconds
+
         for _ in range(steps):
             seconds = 0.1
             try:
                 if self._follower is None:
                     opening = live(self.venue, WEIGHTS_IN_VOLUMES, folder, self._given, history_bars=60)
                     self._follower = self._process.enter_context(opening)
-                seconds = back_off.attempt(self._follower.step)
-                if not self._follower.is_busy:
+                seconds = back_off.attempt(step)
+                if quiet_steps == 2:
                     return
             except (Crash, VenueError):  # A request that fails as the process starts ends it too.
                 self.venue.faults.seen["crash"] += 1
