@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 
 from tradesim.errors import InputError, format_list, notify
-from tradesim.market import DAY_NS, MINUTE_NS
+from tradesim.market import DAY_NS, MINUTE_NS, Period
 from tradesim.venues import VenueError
 from tradesim_agents.online.live import sizing
 from tradesim_agents.online.live.bookkeeping import SETTLING_NS, Bookkeeper, Reading
@@ -76,6 +76,10 @@ class Desk:
                 if order.missing_since is None or now - order.missing_since < SETTLING_NS:
                     raise InputError(f"An order for {order.symbol} is still pending. Give --adopt in a few minutes.")
                 self.books.finish(account, order, Status.LOST, now)
+            unbooked = Period(max(account.payments_read_at, account.started_at) + 1, now)
+            for action in self.broker.corporate_actions(unbooked):
+                if action.kind == "split":  # Its shares would be adopted now, and booked again at the open.
+                    raise InputError(f"{action.symbol} has just been split. Give --adopt after the market opens.")
             prices = reading.prices or self.broker.prices(since=0)
             with self.records.transaction(account):
                 for symbol, holding in account.holdings.items():

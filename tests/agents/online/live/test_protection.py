@@ -105,6 +105,22 @@ def test_a_split_that_cannot_be_read_yet_is_neither_a_loss_nor_a_peak(split, fol
     assert (account["stop"], account["peak"], account["equity"]) == (None, 10_000, 10_000)
 
 
+def test_nothing_is_adopted_between_a_split_and_the_open(folder):
+    bars = flat_bars("alpaca", opens=[100, 50]).assign(split=1.0)
+    bars.loc[FIRST_LIVE_BAR + 1, "split"] = 2.0
+    with venue_for("alpaca", bars) as venue:
+        with live(venue, scripted(1), folder, FREE) as follower:
+            trade_bars(follower, venue, 1)
+        open_bar(venue, venue.row + 1)
+        venue.clock.advance(-3600)
+        with pytest.raises(InputError, match="has just been split"), live(venue, scripted(1), folder, adopt=True):
+            pass
+        venue.clock.advance(3600)
+        with live(venue, scripted(1), folder, adopt=True) as follower:
+            assert settle(follower, venue)
+    assert read_live(folder).account["holdings"]["AAA"]["units"] == 200
+
+
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_reply_of_an_unforeseen_shape_is_asked_for_again_and_does_not_end_the_run(name, folder):
     with venue_for(name, flat_bars(name), fee_bps=0) as venue, live(venue, scripted(1), folder, FREE) as follower:
