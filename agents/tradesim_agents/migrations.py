@@ -349,6 +349,7 @@ def derive_journal(
         unfilled=0.0,
         ended=ended,
         shortfall=np.where(is_ruined, np.maximum(-unexplained, 0), 0.0),
+        limits_acted=0,
     )
     fills = fills.assign(
         adjusted_units=units,
