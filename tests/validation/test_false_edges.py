@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from tests.support import flawed
-from tests.support.panels import wide
+from tests.support.panels import following, wide
 from tradesim import InputError, backtest, load_bars
-from tradesim.market.synthetic import band_rule, planted_signal
+from tradesim.market.synthetic import band_rule, planted_signal, relative_signal
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -291,3 +291,41 @@ def test_a_true_signal_gets_edge_through_limit_orders():
 @pytest.mark.parametrize("settings", [{}, {"portfolio": True, "vol_target": 0.15, "max_gross": 10}])
 def test_trend_on_futures_gets_edge(real_data, settings):
     assert backtest(real_data / "bars" / "futures_1d_to_2009.parquet", "trend", **settings).verdict == "edge"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("calm_drift", "wild_drift", "max_weight"), [(12e-4, -6e-4, None), (2e-4, 40e-4, 0.1)])
+def test_resizing_by_portfolio_vol_is_not_the_policys_timing(calm_drift, wild_drift, max_weight):
+    """A fixed choice of two good symbols is resized, or `max_weight` stops that. Either could pass for timing."""
+    random = seeded()
+    is_wild = np.arange(4000) // 250 % 2 == 1
+    good = random.normal(np.where(is_wild, wild_drift, calm_drift), np.where(is_wild, 0.02, 0.004), (2, 4000))
+    bars = flawed.table(100 * np.cumprod(1 + np.r_[good, random.normal(0, 0.01, (2, 4000))], axis=1), every="D")
+    weights = wide(bars) * 0 + random.normal(0.5, 0.005, (4000, 4)) * [1, 1, 0, 0]
+    limits = {"portfolio_vol": 0.15, "max_gross": 5, "max_weight": max_weight}
+    assessment = backtest(bars, weights, portfolio=True, fee_bps=0, **limits).assessment
+    assert assessment["alpha"]["p_value"] < 0.01
+    assert assessment["verdict"] == "no-edge"
+
+
+@pytest.mark.slow
+def test_real_timing_is_an_edge_under_portfolio_vol():
+    bars = relative_signal(8, 1000, 0.1, 0)
+    assert backtest(bars, following(bars), portfolio=True, fee_bps=0, portfolio_vol=0.1, max_gross=5).verdict == "edge"
+
+
+@pytest.mark.slow
+def test_a_universe_that_is_known_only_at_each_months_end_looks_ahead():
+    bars = martingales(30, 1200)
+    close = wide(bars)
+    growth = close / close.shift(120).bfill()
+    at_month_end = growth.groupby([close.index.year, close.index.month]).transform("last")
+    settings = {"portfolio": True, "fee_bps": 0, "universe": "member", "max_net": 0}
+
+    def with_largest(sizes):
+        return bars.assign(member=(sizes.rank(axis=1, pct=True) > 0.5).unstack().to_numpy())
+
+    assert_denied(with_largest(at_month_end), long_short(-growth), ["look-ahead"], "member probably looks", **settings)
+    honest = backtest(with_largest(growth), "momentum", **settings).assessment
+    assert not honest["artefacts"]
+    assert any("depends on member, which came with the bars" in reason for reason in honest["reasons"])

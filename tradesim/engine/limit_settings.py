@@ -99,6 +99,11 @@ class LimitSettings(Settings):
         return {self.beta_to: 1.0} if isinstance(self.beta_to, str) else self.beta_to
 
     @property
+    def universe_columns(self) -> list[str]:
+        """The name of the bars' column that says which symbols are in the universe, if there is one."""
+        return [] if self.universe is None else [self.universe]
+
+    @property
     def has_universe(self) -> bool:
         """Whether a portfolio may hold only some of its symbols at each time."""
         return self.universe is not None or self.universe_top is not None

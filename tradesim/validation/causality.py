@@ -22,16 +22,18 @@ MAX_COLUMNS_NAMED = 12  # of those on which a function depends
 def causality_of(records: Sequence[Record]) -> Causality:
     """Return the worst finding about the code and the columns that these backtests' decisions came from.
 
-    Its `columns` are all those that came with the bars, and on which a function of the user's depends.
+    Its `columns` are all those that came with the bars, and on which the universe or a user's function depends.
     """
     findings = [finding for record in records for finding in _findings(record) if finding]
-    columns = list(dict.fromkeys(name for finding in findings for name in finding.columns))
+    used_columns = [name for finding in findings for name in finding.columns]
+    columns = list(dict.fromkeys([*used_columns, *records[0].simulation.settings.universe_columns]))
     causality = (worst(findings) or BUILT_IN)._replace(columns=columns)
     if causality.status != "verified" or not columns:
         return causality
     names = format_list(columns, MAX_COLUMNS_NAMED)
-    caveat = f"It depends on {names}, which came with the bars and could be checked only by statistics."
-    return causality._replace(reason=f"{causality.reason} {caveat}")
+    subject = "It" if causality.reason else "The result"
+    caveat = f"{subject} depends on {names}, which came with the bars and could be checked only by statistics."
+    return causality._replace(reason=f"{causality.reason} {caveat}".lstrip())
 
 
 def after_leak_checks(causality: Causality, suspects: Sequence[str]) -> Causality:

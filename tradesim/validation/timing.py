@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from tradesim.backtesting.blocks import ColumnReader
 from tradesim.backtesting.record import Record
@@ -28,20 +29,60 @@ def average_holdings_profit(record: Record, price_errors: np.ndarray | None = No
 
     The profit is before trading costs, and in excess of any risk-free rate. `price_errors` gives a suspect price change
     for each row of the panel, which is subtracted from that bar's price change.
+
+    Resizing by `portfolio_vol` is not the policy's timing. Other limits may have stopped any part of it, so the average
+    positions are held both with and without it, and the one that earns more is returned.
     """
+    profit = _profit_of(record, _average_holdings(record), price_errors)
+    if not record.simulation.settings.portfolio_vol:
+        return profit
+    resized_profit = _profit_of(record, _average_holdings(record, _volatility_scales(record)), price_errors)
+    equity_before = np.where(record.equity[:-1] > 0, record.equity[:-1], np.inf)
+    return max(profit, resized_profit, key=lambda each: (each[1:] / equity_before).sum())
+
+
+def _profit_of(record: Record, holdings: Iterator[Holding], price_errors: np.ndarray | None) -> np.ndarray:
+    """Return what these positions, each of which is always long or always short, earn in each of the record's bars."""
     profit = np.zeros(len(record.rows))
-    for holding in _holdings(record):
-        units_per_target = _units_per_target(record, holding)
-        counted = (units_per_target > 0) & _can_be_held(record.simulation, holding)
-        if not counted.any():
-            continue
-        average_target = np.mean(holding.units[counted] / units_per_target[counted])
-        gains = _gains_per_unit(record.simulation, holding, is_long=average_target > 0)
+    for holding in holdings:
+        gains = _gains_per_unit(record.simulation, holding, is_long=bool(holding.units.max() > 0))
         if price_errors is not None:
             gains[1:] -= price_errors[holding.rows][1:]
-        gains[1:] *= average_target * units_per_target[:-1]
+        gains[1:] *= holding.units[:-1]
         profit[holding.steps] += gains
     return profit
+
+
+def _average_holdings(record: Record, scales: np.ndarray | None = None) -> Iterator[Holding]:
+    """Yield each symbol's position if the account had always asked for its average target.
+
+    `scales` has a factor for each of the record's closes, by which every position is resized.
+    """
+    for holding in _holdings(record):
+        units_per_target = _units_per_target(record, holding)
+        if scales is not None:
+            units_per_target *= scales[holding.steps]
+        counted = (units_per_target > 0) & _can_be_held(record.simulation, holding)
+        if counted.any():
+            average_target = np.mean(holding.units[counted] / units_per_target[counted])
+            yield holding._replace(units=average_target * units_per_target)
+
+
+def _volatility_scales(record: Record) -> np.ndarray:
+    """Return the factor at each close that takes the average holdings to `portfolio_vol`, within `max_gross`."""
+    simulation = record.simulation
+    settings = simulation.settings
+    values = np.full(record.holdings.shape, np.nan)
+    for holding in _average_holdings(record):
+        values[holding.steps, holding.symbol] = holding.units * simulation.market.bars["close"][holding.rows]
+    values /= np.where(record.equity > 0, record.equity, np.inf)[:, None]
+    # A symbol that has no bar at some time keeps its last weight.
+    weights = pd.DataFrame(values).ffill().fillna(0).to_numpy() * simulation.members[record.rows]
+
+    volatility_used = simulation.market.risk.volatility_of(weights, record.rows) / settings.portfolio_vol
+    gross_used = np.abs(weights).sum(axis=1) / settings.max_gross
+    used = np.maximum(volatility_used, gross_used)
+    return np.divide(1, used, out=np.zeros(len(used)), where=used > 0)
 
 
 def _holdings(record: Record) -> Iterator[Holding]:

@@ -17,7 +17,7 @@ TRADING_CHECKS = (prices.gaps, prices.bad_ticks, fills.stale_prices, fills.limit
 def find(backtests: Backtests, columns: Sequence[str], looks_like_edge: bool) -> list[Artefact]:
     """Run the checks for data flaws, unrealistic fills and look-ahead, and return those that explain the profit.
 
-    `columns` came with the bars, and a function of the user's depends on them.
+    `columns` came with the bars, and the universe or a function of the user's depends on them.
     Checks that the user has switched off with `vouch` are left out. Most run only if the result `looks_like_edge`.
     """
     found = look_ahead.in_features(backtests, columns)

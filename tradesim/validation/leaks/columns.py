@@ -100,7 +100,7 @@ def leak_advice(name: str) -> str:
 
 @grouping_notices()
 def warn_of_leaks(simulation: Simulation, usable: Mapping[int, range]) -> None:
-    """Warn of each observed feature that looks ahead, so that no time is spent training on it."""
-    for name, prediction in observed_leaks(simulation, usable).items():
+    """Warn of each observed feature or universe column that looks ahead, so that no time is spent training on it."""
+    for name, prediction in observed_leaks(simulation, usable, simulation.settings.universe_columns).items():
         message = f"{prediction.finding(name)} No policy that sees it can get the verdict edge. {leak_advice(name)}"
         notify(message, kind="leak", about=name)
