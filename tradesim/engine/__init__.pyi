@@ -13,8 +13,8 @@ from .checks import warn_of_default_fee as warn_of_default_fee
 from .conditions import leverage as leverage
 from .conditions import must_wait as must_wait
 from .conflicts import PORTFOLIO_SETTINGS as PORTFOLIO_SETTINGS
+from .contract_settings import CONTRACT_TERMS as CONTRACT_TERMS
 from .contract_settings import STOPS as STOPS
-from .contract_settings import ContractSettings as ContractSettings
 from .cuda import cuda_env_step as cuda_env_step
 from .cuda import cuda_kernel as cuda_kernel
 from .cuda_team import team_number as team_number
@@ -37,6 +37,7 @@ from .observation import Snapshot as Snapshot
 from .observation import decode as decode
 from .observation import observe_account as observe_account
 from .portfolio.headroom import MIN_SHARE as MIN_SHARE
+from .portfolio.limits.volatility import MAX_SCALE as MAX_SCALE
 from .portfolio.observation import observe_legs as observe_legs
 from .portfolio.step import LegResult as LegResult
 from .portfolio.step import make_advance as make_advance

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from tradesim.engine.contract_settings import WEIGHT_BOUNDS
 from tradesim.engine.limit_settings import LimitSettings
 from tradesim.market.feature_names import RISK_FEATURE, source_of
 
 if TYPE_CHECKING:
     from tradesim.engine.settings import MarketSettings
 
-WEIGHT_BOUNDS = ("max_weight", "min_weight")
 PORTFOLIO_SETTINGS = ("rebalance", "max_gross", "long_only", *WEIGHT_BOUNDS, *LimitSettings.model_fields)
 
 

@@ -5,6 +5,7 @@ from pydantic import Field
 from tradesim.config import Settings
 
 STOPS = ("stop_loss", "take_profit", "trailing_stop", "stop_atr", "take_profit_atr")
+WEIGHT_BOUNDS = ("max_weight", "min_weight")
 
 
 class ContractSettings(Settings):
@@ -105,3 +106,7 @@ class ContractSettings(Settings):
         description="The lowest weight that one symbol may have in a portfolio: −0.02 limits a short, 0 forbids one, "
         "and 0.05 always holds 5%.",
     )
+
+
+# The settings that say what the market charges and allows. A policy's user chooses the others.
+CONTRACT_TERMS = tuple(name for name in ContractSettings.model_fields if name not in (*STOPS, *WEIGHT_BOUNDS))

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import tradesim
 from tradesim.config import Settings
-from tradesim.engine.contract_settings import STOPS, ContractSettings
+from tradesim.engine.contract_settings import CONTRACT_TERMS
 from tradesim.engine.settings import MarketSettings
 from tradesim.errors import InputError, format_list
 from tradesim.evaluation.repeating import FUNCTIONS, as_text, python_call, shell_command
@@ -26,7 +26,7 @@ from tradesim.validation.reference.reference import Reference
 
 # The settings that say what the market charges, as opposed to what a policy chooses.
 COSTS = (
-    *(name for name in ContractSettings.model_fields if name not in STOPS),
+    *CONTRACT_TERMS,
     "max_volume_share",
     "risk_free",
     "per_symbol",

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from tradesim.config import Settings
-from tradesim.engine import STOPS, ContractSettings
+from tradesim.engine import CONTRACT_TERMS
 from tradesim.errors import InputError
 from tradesim.market import ReadSettings
 from tradesim.usercode import Code
@@ -20,9 +20,9 @@ TRAIN_ONLY = ("init_from", "checkpoint_seconds", "tensorboard")
 # Searching these would pick the kindest market or dates, not the best agent.
 UNSEARCHABLE = {
     *ReadSettings.model_fields,
-    *ContractSettings.model_fields.keys() - set(STOPS),
+    *CONTRACT_TERMS,
     *("cash", "halts", "per_symbol", "portfolio", "max_volume_share", "cash_account", "risk_free"),
-    *("start", "end", "split", "session", "calendar"),
+    *("start", "end", "split", "session", "calendar", "universe", "universe_top"),
     *("benchmark", "factors", "vouch", "seed", "device", "final", "reward_fn", "feature_fn", *TRAIN_ONLY),
 }
 FIT_PREFIX = "fit."  # in a search, begins the name of a parameter of the user's model

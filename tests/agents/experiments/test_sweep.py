@@ -97,12 +97,18 @@ def test_the_search_closes_in_and_keeps_each_settings_type():
     assert np.median([trial["return_bps"] for trial in trials[-8:]]) > -0.1
 
 
+def test_a_portfolios_limits_can_be_searched():
+    search = {"max_weight": [0.1, 0.2], "min_weight": [-0.1, 0], "max_net": [0.1, 0.5]}
+    assert SweepSettings.parse({"portfolio": True, "search": search}).search == search
+
+
 @pytest.mark.parametrize(
     ("search", "words"),
     [
         ({}, "nothing to search"),
         ({"fee_bps": [0, 5]}, "cannot be searched"),
         ({"split": {"test": [0.1, 0.2]}}, "cannot be searched"),
+        ({"universe_top": [10, 20]}, "cannot be searched"),
         ({"ppo.gama": [0.9]}, "Did you mean 'ppo.gamma'"),
         ({"ppo.gamma": {"low": 0.5, "high": 2}}, "less than 1"),
         ({"ppo.gamma": {"low": 0, "high": 0.9, "log": True}}, "not a range"),

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tradesim.engine import MAX_SCALE
 from tradesim.policies import BandedPerceptron, NoTradeBand, band_centre, nearest_in_band, trade_toward
 from tradesim_agents.learners.control_variate import residual_share_kept
 from tradesim_agents.learners.direct.ledger import LedgerResult, Needs, run_ledger, within_limits
@@ -37,7 +38,6 @@ REBALANCES_PER_WINDOW = 4
 MIN_WINDOW_BARS = 32
 MAX_WINDOW_BARS = 256
 MIN_WINDOWS = 8  # in an update
-MAX_VOLATILITY_SCALE = 100.0  # the most by which `portfolio_vol` multiplies a policy's weights
 BARS_PER_YEAR = 256  # only scales the loss
 
 
@@ -228,7 +228,7 @@ class Direct:
         assert self.settings.portfolio_vol is not None
         for_volatility = self.settings.portfolio_vol / windows.risk.at_step(step).volatility_of(weights)
         for_gross = self.max_gross / weights.abs().sum(-1, keepdim=True).clamp_min(1e-6)
-        return torch.minimum(for_volatility, for_gross).clamp_max(MAX_VOLATILITY_SCALE)
+        return torch.minimum(for_volatility, for_gross).clamp_max(MAX_SCALE)
 
     def _objective(self, windows: Windows, result: LedgerResult) -> Tensor:
         """Return the training objective: the annualised Sharpe ratio of the backtest `result`, with an adjusted mean.
