@@ -102,12 +102,22 @@ class Context:
         pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
         return np.where(np.isnan(pending), self.held_weights(time_index, ledger), pending)
 
-    def limited_weights(self, time_index: int, targets: np.ndarray, ledger: np.ndarray) -> Preview:
-        """Return the weights that this account would order for these targets, within the portfolio's limits."""
+    def limited_weights(
+        self, time_index: int, targets: np.ndarray, ledger: np.ndarray, is_sized: bool = False
+    ) -> Preview:
+        """Return the weights that this account would order for these targets, within the portfolio's limits.
+
+        `is_sized` says that `portfolio_vol` has scaled the targets already, and must not do so again.
+        """
+        simulation = self._without_portfolio_vol if is_sized else self.simulation
         held = self.held_weights(time_index, ledger)
         pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
         scale = ledger[scale_column(self.symbols)] if self.simulation.market.limits else 0.0
-        return self.simulation.limited_weights(time_index, targets, held, pending, scale)
+        return simulation.limited_weights(time_index, targets, held, pending, scale)
+
+    @cached_property
+    def _without_portfolio_vol(self) -> Simulation:
+        return self.simulation.with_settings(self.simulation.settings.model_copy(update={"portfolio_vol": None}))
 
     def full_gross(self, time_index: int, max_position: float) -> float:
         """Return the largest gross weight that the market's limits allow, if no target is above `max_position`."""
@@ -180,6 +190,9 @@ def _blend(
     A symbol gets an order only when a policy with capital orders it, or when the shares have changed. A policy that
     places no order contributes its current, drifted weight, so that a policy with a small share cannot trigger a
     rebalance of all the capital.
+
+    `portfolio_vol` sizes each policy's weights, and not their sum. Otherwise a policy with a small share would get the
+    whole risk whenever the others were flat.
     """
     time_index = int(batch.bars[index]["row"])
     shares = accounts.policies["share"]
@@ -192,18 +205,24 @@ def _blend(
     if accounts.statuses["must_decide"][0, BOOK] or (batch.bars["is_rebalance"][index] and not len(funded)):
         is_ordered[:] = True
 
+    # If one policy's own targets reach the book unchanged, the book scales them just as that policy's account does.
+    is_passed_on = len(funded) == 1 and not np.isnan(orders[is_ordered]).any()
+    is_sized = bool(context.simulation.settings.portfolio_vol) and not is_passed_on
+
     blend = np.zeros(len(orders))
     for policy, order in zip(funded, orders.T, strict=True):
         if not is_ordered.any():
             break
-        targets = np.where(np.isnan(order), _standing_targets(context, time_index, accounts.ledgers[0, policy]), order)
-        if shares[policy] < 1:  # or else asking for more than `max_gross` would get a policy more than its share
-            ledger = accounts.ledgers[0, policy]
+        ledger = accounts.ledgers[0, policy]
+        if is_sized:
+            order = context.as_targets(time_index, batch.decisions[index, policy]["shown_target"])
+        targets = np.where(np.isnan(order), _standing_targets(context, time_index, ledger), order)
+        if shares[policy] < 1 and not is_sized:  # Asking for more than `max_gross` must not get it more than its share.
             weights = context.limited_weights(time_index, targets, ledger).weights
             weights = np.where(np.isnan(weights), context.held_weights(time_index, ledger), weights)
             targets = context.as_targets(time_index, weights)
         blend += shares[policy] * targets
-    _set_targets(context, batch, index, BOOK, accounts, guard, limits, np.where(is_ordered, blend, np.nan))
+    _set_targets(context, batch, index, BOOK, accounts, guard, limits, np.where(is_ordered, blend, np.nan), is_sized)
 
 
 def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:
@@ -220,21 +239,23 @@ def _set_targets(
     guard: Guard,
     limits: Row,
     targets: np.ndarray,
+    is_sized: bool = False,
 ) -> None:
     """Apply the guardrails to an account's target positions, and store the result to be traded in the next bar.
 
     `holder` is a deployed policy's index, or `BOOK`. The portfolio's limits act before the guardrails. In the other
     order, cutting one target would enlarge the others, and `max_turnover` would slow an order to go flat.
+    `is_sized` says that `portfolio_vol` has scaled the targets already.
     """
     time_index = int(batch.bars[index]["row"])
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    weights, vol_scale = context.limited_weights(time_index, targets, ledger)
+    weights, vol_scale = context.limited_weights(time_index, targets, ledger, is_sized)
     scaled = np.where(np.isnan(targets + weights), np.nan, context.as_targets(time_index, weights))
     _limit_targets(scaled, current, batch.stale[index], guard, limits, decisions)
-    is_guarded = not np.array_equal(decisions["target"], scaled, equal_nan=True)
-    if is_guarded:
+    is_final = is_sized or not np.array_equal(decisions["target"], scaled, equal_nan=True)
+    if is_final:
         weights = decisions["target"] * context.weight_per_target(time_index)
     else:
         decisions["target"] = targets  # the step scales them itself, to the last bit as in a backtest
@@ -242,7 +263,7 @@ def _set_targets(
     decisions["shown_target"] = weights
     decisions["units"] = legs[:, _UNITS]
     accounts.legs["target"][:, holder] = decisions["target"]
-    if is_guarded and context.simulation.market.limits:  # The step applies no limit to a pending order.
+    if is_final and context.simulation.market.limits:  # The step applies no limit to a pending order.
         np.copyto(legs[:, _PENDING_WEIGHT], weights, where=~np.isnan(weights))
         ledger[scale_column(context.symbols)] = vol_scale
         accounts.legs["target"][:, holder] = np.nan

@@ -58,7 +58,9 @@ def test_a_sound_canary_passes_every_stage(folder):
     assert [version["status"] for version in manage.list_versions(folder)["versions"]] == ["fallback", "production"]
 
 
-@pytest.mark.parametrize("market", [{}, {"vol_target": 0.2, "max_gross": 3}], ids=str)
+@pytest.mark.parametrize(
+    "market", [{}, {"vol_target": 0.2, "max_gross": 3}, {"portfolio_vol": 0.1, "max_gross": 3}], ids=str
+)
 def test_the_capital_holds_the_policies_weights_by_their_shares(market, folder):
     bars = relative_signal(SYMBOLS, 215, 0.0, 0)
     with_canary(before(bars, 203), folder, -5, "50%", **market)
@@ -67,6 +69,15 @@ def test_the_capital_holds_the_policies_weights_by_their_shares(market, folder):
     assert max(policies[1]["share"] for policies in lines["policies"]) > 0.1
     expected = [sum(policy["share"] * policy["target"] for policy in policies) for policies in lines["policies"]]
     assert lines["target"].tolist() == pytest.approx(expected)
+
+
+def test_portfolio_vol_does_not_give_a_canary_the_risk_that_a_flat_production_leaves_unused(folder, tmp_path):
+    bars = relative_signal(SYMBOLS, 215, 0.1, 0)
+    market = {"portfolio_vol": 0.1, "max_gross": 3}
+    online(before(bars, FIRST_BARS), relative_policy(tmp_path / "flat", 0, **market), folder, NO_RETRAINING)
+    manage.promote(folder, str(relative_policy(tmp_path / "second", 1, **market)), "5%", "")
+    online(bars, None, folder)
+    assert 0 < table(folder, "fills").groupby("time")["target"].agg(lambda each: each.abs().sum()).max() <= 0.05 * 3
 
 
 def test_capital_moves_between_rebalances(folder, tmp_path):
