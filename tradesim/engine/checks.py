@@ -64,15 +64,19 @@ def check_bars(panel: Panel, settings: MarketSettings) -> None:
         raise InputError("No bar opens within the session. Check its hours, and their timezone.")
 
 
-def check_limits(panel: Panel, settings: MarketSettings, min_weights: np.ndarray, members: np.ndarray) -> None:
-    """Raise `InputError` if a portfolio's universe is always empty, or if its limits cannot be met on these bars.
-
-    `min_weights` has each symbol's lowest weight, and `members` says which symbols can be held at each time.
-    """
+def check_universe(panel: Panel, settings: MarketSettings) -> None:
+    """Raise `InputError` if no symbol of these bars is ever in the portfolio's universe."""
     if settings.universe_top and not panel.column("volume").any():
         raise InputError("universe_top ranks the symbols by the value traded, and these bars have no volume.")
     if settings.universe and not (panel.column(settings.universe) == 1).any():
         raise InputError(f"The universe column {settings.universe!r} is never true, so nothing could be held.")
+
+
+def check_limits(settings: MarketSettings, min_weights: np.ndarray, members: np.ndarray) -> None:
+    """Raise `InputError` if a portfolio's limits cannot be met together with these symbols.
+
+    `min_weights` has each symbol's lowest weight, and `members` says which symbols can be held at each time.
+    """
     can_be_short = (min_weights < 0).any()
     if settings.max_net == 0 and not can_be_short:
         raise InputError("max_net = 0 needs shorts to balance the longs, and min_weight forbids them in every symbol.")

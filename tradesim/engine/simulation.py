@@ -429,8 +429,8 @@ class Simulation:
         """
         usable = self.usable(period)
         checks.check_bars(self.panel, self.settings)
-        if self.market.limits:
-            checks.check_limits(self.panel, self.settings, self.market.rules["min_weight"], self.members)
+        checks.check_universe(self.panel, self.settings)
+        self.check_limits()
         where = f" in the {purpose} period" if purpose else ""
         if not usable:
             raise self._too_few_bars(where)
@@ -444,6 +444,17 @@ class Simulation:
             left_out_of = f"the {purpose} period" if purpose else "these dates"
             notify(f"Left {names} out of {left_out_of}: too few bars there.")
         return usable
+
+    def check_limits(self) -> None:
+        """Raise an `InputError` if a portfolio's limits cannot be met together with these symbols."""
+        if self.market.limits:
+            checks.check_limits(self.settings, self.market.rules["min_weight"], self.members)
+
+    def warn_of_empty_universe(self, time_index: int) -> None:
+        """Warn if a decision at this close would sell everything, because no symbol is in the universe."""
+        if self.universe is not None and not self.universe[time_index].any():
+            cause = f"{self.settings.universe!r} is true" if self.settings.universe else "there is volume"
+            notify(f"The universe is empty at the latest bar, so nothing may be held. Check that {cause} there.")
 
     def _too_few_bars(self, where: str) -> InputError:
         """Return the error for a period with too few bars to trade. `where` is a phrase that names the period.

@@ -10,6 +10,7 @@ import numpy as np
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import decide
 from tradesim.backtesting.spans import AccountSpan, account_spans
+from tradesim.engine.checks import check_universe, warn_of_blank_membership
 from tradesim.engine.conditions import leverage
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.sizing import changes_target
@@ -54,6 +55,9 @@ class LatestBars:
         simulation = simulation.with_patience(MAX_MISSING_BARS)
         panel = simulation.panel
         usable = _usable_rows(simulation, period)
+        check_universe(panel, simulation.settings)
+        simulation.check_limits()
+        warn_of_blank_membership(panel, simulation.settings)
         if isinstance(actor, Policy):
             warn_of_misuse(actor, panel, {})
         lacking = [name for symbol, name in enumerate(panel.symbols) if symbol not in usable]
@@ -82,6 +86,7 @@ class LatestBars:
         if np.isnan(decision).all():
             rebalance = self.simulation.settings.rebalance
             notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
+        self.simulation.warn_of_empty_universe(record.rows[-1])
         return self.simulation.limited_weights(record.rows[-1], decision, held, scale=record.vol_scale).weights
 
     def stale_symbols(self) -> list[str]:

@@ -260,6 +260,19 @@ def test_orders_keep_to_the_limits_from_the_true_holdings():
     assert values == pytest.approx({"S0": -500, "S1": 500, "S2": 500, "S3": -500})
 
 
+def test_orders_do_not_sell_everything_or_break_a_limit_without_a_word():
+    def orders(bars, **limits):
+        return tradesim.orders(bars, "equal-weight", holdings={"S0": 10}, cash=0, portfolio=True, **FREE | limits)
+
+    with pytest.raises(InputError, match="no volume"):
+        orders(BARS.assign(volume=0), universe_top=3)
+    with pytest.raises(InputError, match="above max_gross"):
+        orders(BARS, min_weight=0.2)
+    member = BARS["member"].astype(float).mask(BARS["timestamp"] == BARS["timestamp"].max())
+    with pytest.warns(Notice, match="The universe is empty at the latest bar.*'member'"):
+        assert orders(BARS.assign(member=member), universe="member")["units"].tolist() == [-10]
+
+
 def test_an_env_trades_as_a_backtest_does():
     envs = gymnasium.make_vec(ENV_ID, 1, bars=BARS, random_start=False, **FREE | EVERY_LIMIT)
     envs.reset(seed=0)

@@ -188,6 +188,8 @@ class PortfolioTrading(Trading):
             return None
         layout = self._layout()
         simulation = simulate(panel, self.market, layout, self.open_ended)
+        simulation.check_limits()  # A feed's symbols are not known until their bars come.
+        simulation.warn_of_empty_universe(-1)
 
         # A symbol that has long been silent was last compared with bars that the others' slices no longer reach.
         features = simulation.market.features.copy()

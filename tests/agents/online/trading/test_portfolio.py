@@ -116,6 +116,16 @@ def test_no_limit_undoes_or_slows_a_guardrail(policy, tmp_path):
     assert (closing["units"] * closing["price"]).abs().max() > 2000
 
 
+@pytest.mark.slow
+def test_a_feed_is_checked_against_the_limits(policy, tmp_path):
+    random_network(BARS, min_weight=0.4).save(policy)
+    with pytest.raises(InputError, match="min_weight adds up to 2, which is above max_gross = 1"):
+        fed(tmp_path / "floors", policy, in_time_order(BARS), [1000])
+    random_network(BARS, universe_top=2).save(policy)
+    with pytest.warns(Notice, match="The universe is empty at the latest bar.*volume"):
+        fed(tmp_path / "empty", policy, in_time_order(BARS.assign(volume=0)), [1000])
+
+
 def test_a_bar_that_comes_after_its_decision_is_skipped(policy, tmp_path):
     bars = in_time_order(BARS)
     late = (bars["symbol"] == "A") & (bars["timestamp"] > bars["timestamp"].iloc[-20])
