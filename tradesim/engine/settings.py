@@ -33,6 +33,7 @@ BPS = 1e-4  # one basis point
 MAX_RATE = 1.0  # a yearly rate this high must have been given as a percentage by mistake
 DEFAULT_CAP = 10.0  # the cap on leverage under `vol_target`, unless `max_leverage` sets one
 MAX_SHARES = 3.0  # the most that a trained policy puts in one symbol, in equal shares of the portfolio
+NEUTRAL_BOUND = 0.25  # With `max_net` or `max_beta` at or below this, a trained policy aims for an exposure of 0.
 MAX_REBALANCE_BARS = 2**31 - 1
 _DAY_NS = 86_400 * 10**9
 _TRUE_WORDS = ("true", "1", "yes", "y", "on", "t")  # as pydantic reads a bool
@@ -310,6 +311,11 @@ class MarketSettings(LimitSettings, HoursSettings, ContractSettings):
         limits = (self.portfolio_vol, self.max_net, self.max_beta, self.max_turnover, self.universe, self.universe_top)
         floors = [self.min_weight or 0.0, *(contract.get("min_weight", 0.0) for contract in self.per_symbol.values())]
         return any(limit is not None for limit in limits) or max(floors) > 0
+
+    def is_neutral(self, limit: Literal["max_net", "max_beta"]) -> bool:
+        """Return whether this limit is so tight that a trained policy aims to have none of the exposure."""
+        bound = getattr(self, limit)
+        return bound is not None and bound <= NEUTRAL_BOUND and not self.long_only
 
     def rebalance_bars(self, bar_ns: int) -> int:
         """Return the number of bars of this length between rebalances. For a calendar schedule it is approximate."""

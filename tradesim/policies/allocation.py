@@ -20,7 +20,6 @@ from tradesim.policies.band import NoTradeBand, Values, band_centre, clip, count
 
 MIN_RELATIVE_VOLATILITY = 0.05  # of the symbols' mean. A calmer symbol is sized as if it had this much
 BAND_EXPONENT = 1 / 3  # The best no-trade band widens with the cube root of the cost per unit of risk.
-NEUTRAL_BOUND = 0.25  # With `max_net` or `max_beta` at or below this, the policy aims for an exposure of 0.
 NEGLIGIBLE = 1e-9  # keeps divisors above 0
 
 Invert = Callable[[Values], Values]  # from (..., factors, factors) matrices M to the inverses of I + M
@@ -96,9 +95,9 @@ class RiskAllocation(Allocation):
         self._inverse = correlation_kept * invert(correlation_kept * overlaps)
 
         self._hedges: list[tuple[Values, Values]] = []
-        if _asks_for_neutrality(settings, settings.max_net):
+        if settings.is_neutral("max_net"):
             self._keep_neutral_to(capital)
-        if _asks_for_neutrality(settings, settings.max_beta):
+        if settings.is_neutral("max_beta"):
             factor_exposures = _times(loadings.swapaxes(-1, -2), volatility)  # of an equally weighted portfolio
             covariances = _times(loadings, factor_exposures) + (1 - explained) * volatility
             self._keep_neutral_to(_ratio(covariances * listed, _total(volatility)))
@@ -133,10 +132,6 @@ class RiskAllocation(Allocation):
         exposures = self._neutral(exposures)
         hedge = self._solve(exposures)
         self._hedges.append((exposures, _ratio(hedge, _total(hedge * exposures))))
-
-
-def _asks_for_neutrality(settings: MarketSettings, bound: float | None) -> bool:
-    return bound is not None and bound <= NEUTRAL_BOUND and not settings.long_only
 
 
 def _times(matrices: Values, vectors: Values) -> Values:

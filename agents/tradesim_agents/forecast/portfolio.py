@@ -126,8 +126,8 @@ def _best_shares(sample: SymbolSample, search: RuleSearch, risks: np.ndarray, pa
 
 
 def _earns_drift(settings: MarketSettings) -> bool:
-    """Return whether the portfolio may hold the market, which a bound on its net weight or its beta speaks against."""
-    return settings.max_net is None and settings.max_beta is None
+    """Return whether the portfolio may hold the market, which a neutral one may not."""
+    return not (settings.is_neutral("max_net") or settings.is_neutral("max_beta"))
 
 
 def _expected_drift(profits: np.ndarray, years: float) -> float:

@@ -138,7 +138,8 @@ class SymbolSample:
             specific=risk.specific[:, symbols],
         )
         # With the symbols that were not sampled, the volatility grows as the square root of their number.
-        growth = np.sqrt(len(simulation.panel.symbols) / len(symbols))
+        members = simulation.members[self.times]
+        growth = np.sqrt(members.sum() / members[:, symbols].sum().clip(min=1))
         volatility = growth * np.median(sampled.volatility_of(table, self.times))
         return simulation.settings.portfolio_vol / volatility if volatility else np.inf
 

@@ -8,6 +8,7 @@ from tests.support.learners import WITH_FORECAST, make_problem
 from tests.support.panels import from_returns
 from tradesim.market.synthetic import factor_market
 from tradesim.policies import Policy
+from tradesim_agents.forecast.symbol_sample import SymbolSample
 from tradesim_agents.training.forecasting import with_forecast
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tradesim.Notice")]
@@ -44,7 +45,9 @@ def slow_series(random, bars, symbols):
     return random.normal(size=(-(-bars // 250), symbols)).repeat(250, axis=0)[:bars]
 
 
-@pytest.mark.parametrize(("given", "least", "most"), [({}, 0.4, 1.0), ({"max_net": 0}, -0.1, 0.1)], ids=str)
+@pytest.mark.parametrize(
+    ("given", "least", "most"), [({}, 0.4, 1.0), ({"max_net": 1}, 0.4, 1.0), ({"max_net": 0}, -0.1, 0.1)], ids=str
+)
 def test_the_forecast_has_the_markets_drift_unless_the_book_is_neutral(given, least, most):
     random = np.random.default_rng(0)
     signal = slow_series(random, 2500, 10)
@@ -70,6 +73,21 @@ def test_a_least_order_size_keeps_the_rule_from_trading_in_small_steps():
     bars = factor_market(8, 1500, 0.15, seed=1, phi=0.995).bars
     assert rule_for(bars, **ONE_FEATURE).layout.forecast.rule.rate < 1
     assert rule_for(bars, no_trade_band=0.005, **ONE_FEATURE).layout.forecast.rule.rate == 1
+
+
+def test_symbols_that_list_later_do_not_change_the_costs_that_the_rule_expects():
+    bars = PLANTED.bars
+    is_late = bars["symbol"].cat.codes >= 4
+    given = {"portfolio": True, "portfolio_vol": 0.1, "max_gross": 10, "impact_bps": 20} | WITH_FORECAST | ONE_FEATURE
+
+    def expected_costs(bars):
+        problem, _ = make_problem(tradesim.load_bars(bars), **given)
+        sample = SymbolSample.of(problem.simulation, problem.train_ranges)
+        return sample.search(np.ones(len(sample.rows))).order_costs
+
+    lists_at = bars["timestamp"].quantile(0.9)
+    with_late = expected_costs(bars[~is_late | (bars["timestamp"] > lists_at)])
+    np.testing.assert_allclose(with_late, expected_costs(bars[~is_late]))
 
 
 def test_a_neutral_book_on_a_changing_universe_keeps_its_edge_and_its_volatility():
