@@ -7,6 +7,7 @@ the current release's rules and defaults.
 import math
 import sqlite3
 from contextlib import suppress
+from itertools import combinations
 from typing import Any, get_args
 
 import numpy as np
@@ -16,6 +17,8 @@ from tradesim.config import merge
 from tradesim.errors import InputError, notify
 from tradesim.market import Panel, ReadSettings, Source, Trusted
 from tradesim.migrations import widen_direct_weights
+
+MAX_FLAG_COLUMNS = 6  # Every set of this many columns of true and false is tried, to match a stored hash.
 
 # Settings
 
@@ -54,18 +57,34 @@ def read_stored_bars(source: Source, settings: ReadSettings, digest: str, releas
     if not release.startswith(("0.1.", "0.2.")):
         return Panel.read(source, settings)
     with suppress(InputError):
-        panel = Panel.read(source, settings)
+        panel = _without_new_flags(Panel.read(source, settings), digest)
         if panel.digest == digest:
             return panel
 
     without_repairs = {"trust": get_args(Trusted), "stamps": settings.stamps or "open"}
-    panel = Panel.read(source, settings.model_copy(update=without_repairs))
+    panel = _without_new_flags(Panel.read(source, settings.model_copy(update=without_repairs)), digest)
     if panel.digest != digest:
         return Panel.read(source, settings)  # these are other bars, which get the reader's usual checks
     notify(
         "The bars are taken as written, as they were when this work began. A new run would repair or refuse "
         "them, so its results may be wrong. Start it anew to see why."
     )
+    return panel
+
+
+def _without_new_flags(panel: Panel, digest: str) -> Panel:
+    """Return the panel without its columns of yes and no, which releases before 0.3 left out, if that gives `digest`.
+
+    Once read, they look like columns of true and false, which were kept. So each set of such columns is tried.
+    """
+    bars = panel.as_read
+    others = bars.select_dtypes(["bool", "float"]).drop(columns=["open", "high", "low", "close", "volume"])
+    flags = [name for name in others if others[name].dropna().isin((0, 1)).all()][-MAX_FLAG_COLUMNS:]
+    for count in range(len(flags) + 1):
+        for names in combinations(flags, count):
+            candidate = Panel(bars.drop(columns=list(names)), panel.last_visible) if names else panel
+            if candidate.digest == digest:
+                return candidate
     return panel
 
 

@@ -65,3 +65,11 @@ def test_work_that_began_on_bars_as_written_finds_them_again():
     for release, stored in (("0.3.0", digest), ("0.2.0", "of other bars")):
         with pytest.raises(InputError, match="--funding-hours"):
             migrations.read_stored_bars(bars, ReadSettings(), stored, release)
+
+
+def test_old_work_resumes_on_bars_with_a_column_of_yes_and_no_that_it_left_out():
+    bars = bars_of(*range(100, 150), is_open=True)
+    digest = Panel(load_bars(bars)).digest
+    with_words = bars.assign(holiday=["yes", "no"] * 25, audited=["Y", None] * 25)
+    assert Panel(load_bars(with_words)).digest != digest
+    assert migrations.read_stored_bars(with_words, ReadSettings(), digest, "0.2.0").digest == digest

@@ -72,6 +72,13 @@ def test_a_column_that_does_not_say_who_is_in_is_refused(column, message):
         simulate(ragged(90).assign(**column), universe="member")
 
 
+@pytest.mark.parametrize("name", ["ex_dividend", "Splits", "adj_factor", "delisted"])
+def test_yes_and_no_are_not_taken_for_an_amount_or_an_event(name):
+    bars = random_bars(50)
+    flagged = bars.assign(**{name: [None] * 49 + ["Y"]})
+    pd.testing.assert_frame_equal(tradesim.load_bars(flagged), tradesim.load_bars(bars))
+
+
 def test_blanks_beside_false_values_get_a_notice():
     bars = BARS.assign(member=BARS["member"].astype(float).mask(BARS.index == 5))
     with pytest.warns(Notice, match="'member' is blank in 1 bars, which count as outside"):

@@ -122,6 +122,11 @@ def without_unit(name: str) -> str:
     return re.sub(r"[(\[][^%]*[)\]]", "", name)
 
 
+def has_role(name: str) -> bool:
+    """Return whether a column name is one that vendors use for any role at all."""
+    return matches_role(name, *_RANKS)
+
+
 def matches_role(name: str, *roles: str) -> bool:
     """Return whether a column name is one that vendors use for any of these roles, such as "Last" for "close"."""
     return any(role_rank(name, role) is not None for role in roles)

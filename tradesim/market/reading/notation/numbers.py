@@ -25,8 +25,8 @@ _NUMBER = re.compile(
     r"[.,]?\d[\d.,'\u2019]*(?:\s\d{3}[\d.,]*)*(?:[eE][-+]?\d+)?"  # the digits and an exponent
     rf"\s*(?:[kKmMbBT%)$€£¥₽]|{_CURRENCIES})?"  # a suffix or a currency
 )
-_BOOLEAN_WORDS = dict.fromkeys(("true", "wahr", "vrai", "yes", "y"), 1.0)
-_BOOLEAN_WORDS |= dict.fromkeys(("false", "falsch", "faux", "no", "n"), 0.0)
+_BOOLEAN_WORDS = {"true": 1.0, "false": 0.0, "wahr": 1.0, "falsch": 0.0, "vrai": 1.0, "faux": 0.0}
+_YES_AND_NO = {"yes": 1.0, "no": 0.0, "y": 1.0, "n": 0.0}
 
 
 def looks_like_number(text: str) -> bool:
@@ -55,15 +55,16 @@ def parse_numbers(cells: pd.Series, decimal_mark: str) -> tuple[pd.Series, np.nd
     return pd.Series(to_numpy(values, np.float64), index=cells.index, copy=False), unreadable
 
 
-def parse_booleans(cells: pd.Series) -> pd.Series | None:
+def parse_booleans(cells: pd.Series, yes_and_no: bool = True) -> pd.Series | None:
     """Return a column of "true" and "false" as booleans, or None if it holds other text.
 
-    If some cells are missing, the result holds 1, 0 and NaN instead.
+    If some cells are missing, the result holds 1, 0 and NaN instead. `yes_and_no` accepts those words too.
     """
-    if not any(text.lower() in _BOOLEAN_WORDS for text in example_texts(cells)):
+    words = _BOOLEAN_WORDS | _YES_AND_NO if yes_and_no else _BOOLEAN_WORDS
+    if not any(text.lower() in words for text in example_texts(cells)):
         return None
     text = cells.astype("str").str.strip().str.lower()
-    values = text.map(_BOOLEAN_WORDS).astype(np.float64)
+    values = text.map(words).astype(np.float64)
     is_other_text = values.isna() & text.notna() & ~text.isin(MISSING_TEXTS)
     if is_other_text.any():
         return None

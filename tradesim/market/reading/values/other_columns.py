@@ -7,12 +7,12 @@ from tradesim.market.reading.columns import LabelledTable
 from tradesim.market.reading.columns.column import Column, columns_for_role
 from tradesim.market.reading.columns.roles import Roles
 from tradesim.market.reading.notation.cells import example_texts, is_numeric
-from tradesim.market.reading.notation.names import matches_role
+from tradesim.market.reading.notation.names import has_role, matches_role
 from tradesim.market.reading.notation.numbers import looks_like_number, parse_booleans, parse_numbers
 from tradesim.market.reading.report import ReadReport
 from tradesim.market.reading.schema import is_feature
 from tradesim.market.reading.values.prices import refuse_unreadable
-from tradesim.market.settings import CONTRACT, OPTIONAL
+from tradesim.market.settings import ADJUSTMENTS, CONTRACT, DELISTED, OPEN_UNKNOWN, OPTIONAL
 
 MONEY_VOLUME_TOLERANCE = 0.05  # a volume in money is within this fraction of the volume in units times the close
 _SPLIT_RATIO = r"^\s*(?P<new>[\d.]+)\s*(?:[:/]|-?for-?)\s*(?P<old>[\d.]+)\s*$"  # 4:1, 4/1 or 4-for-1
@@ -131,7 +131,7 @@ def _read_numbers(cells: pd.Series, name: str, decimal_mark: str, report: ReadRe
     """Return a column that must hold numbers as float64, with true and false as 1 and 0. Raise at any other text."""
     values, unreadable = parse_numbers(cells, decimal_mark)
     if unreadable.any():
-        booleans = parse_booleans(cells)
+        booleans = parse_booleans(cells, yes_and_no=is_feature(name))
         if booleans is not None:
             return booleans.astype(np.float64)
     refuse_unreadable(cells, unreadable, name, report)
@@ -147,7 +147,9 @@ def _read_if_numbers(cells: pd.Series, name: str, decimal_mark: str, report: Rea
         return None
     if is_numeric(cells):
         return cells if isinstance(cells.dtype, np.dtype) else cells.astype(np.float64)
-    booleans = parse_booleans(cells)
+    # A Y under a name such as "dividend" says that there was one, and must not be taken for an amount of 1.
+    is_users_own = not has_role(name) and name not in (*ADJUSTMENTS, DELISTED, OPEN_UNKNOWN)
+    booleans = parse_booleans(cells, yes_and_no=is_users_own)
     if booleans is not None:
         return booleans
     if matches_role(name, "split"):
