@@ -98,11 +98,12 @@ class Settings(BaseModel):
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if not reason.endswith("?"):
             reason += "."
-        if not name or isinstance(value, dict):
-            return reason
-        message = f"Bad setting {name} = {value!r}: {reason[0].lower()}{reason[1:]}"
-        field = dict(cls.leaves()).get(name)
         is_our_message = problem["type"] == "value_error"
+        if not name or (isinstance(value, dict) and is_our_message):
+            return reason
+        given = name if isinstance(value, dict) else f"{name} = {value!r}"
+        message = f"Bad setting {given}: {reason[0].lower()}{reason[1:]}"
+        field = dict(cls.leaves()).get(name)
         if field and field.description and not is_our_message:
             message += f" ({field.description})"
         return message

@@ -1,29 +1,24 @@
 """Warnings shown after a backtest, about ruin, orders that could not trade, and likely mistakes in the settings."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tradesim.backtesting.legs import LegRecord
-from tradesim.backtesting.metrics import periods_per_year, simple_returns
+from tradesim.backtesting.limit_notices import warn_of_limits
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import replay
 from tradesim.backtesting.spans import PortfolioSpan
-from tradesim.engine.portfolio.limits.volatility import MAX_SCALE
 from tradesim.engine.sizing import MIN_ORDER_FEES
-from tradesim.engine.types import Group, Limit, Reason
+from tradesim.engine.types import Group, Reason
 from tradesim.errors import InputError, format_list, grouping_notices, notify
 from tradesim.market.calendar import delisting_rows
-from tradesim.market.volatility import VOLATILITY_BARS
 
 LARGE_ORDER = 0.1  # of the bar's volume
 LARGE_LEVERAGE = 10
 MIN_CAP_DIFFERENCE = 0.01  # of the positions' size. A volume cap that changes them by less gets no notice.
 MAX_NAMES = 8  # of symbols in one notice
-MAX_SHARE_BELOW_VOL = 0.1  # of the decisions, that may fall short of `portfolio_vol` without a notice
-LIMITS_ON_SIZE = (Limit.MAX_GROSS, Limit.MAX_WEIGHT, Limit.MAX_NET, Limit.MAX_BETA)
 
 # Targets look like predicted returns if most are smaller than this share of equity, and they take many values.
 TINY_POSITION = 0.05
@@ -47,9 +42,7 @@ def warn_of_problems(records: Sequence[Record]) -> None:
                 _warn_of_large_orders(leg)
         if isinstance(span, PortfolioSpan):
             _warn_of_delistings(record, span)
-            _warn_of_scaled_weights(record)
-            _warn_of_conflicting_limits(record)
-            _warn_of_vol_target_alone(record)
+            warn_of_limits(record)
             _warn_of_untraded_symbols(record, span)
         else:
             _warn_of_targets(record)
@@ -165,62 +158,6 @@ def _warn_of_delistings(record: Record, span: PortfolioSpan) -> None:
             f"The bars of {names} end early, so what was held was sold at the last close, with costs, starting with "
             f"{panel.describe_row(last_rows[sold[0]])}. If holders got less, give that as a last bar or a "
             "delisting_return."
-        )
-
-
-def _warn_of_scaled_weights(record: Record) -> None:
-    """Warn if `max_gross` cut back a portfolio's weights, unless a trained policy chose them knowing that limit."""
-    is_trained = record.actor is not None and bool(record.actor.seen)
-    settings = record.simulation.settings
-    count = record.times_limited(Limit.MAX_GROSS)
-    if count and not is_trained and not settings.portfolio_vol:
-        message = f"In {count:,} decisions the weights were scaled back to max_gross = {settings.max_gross:g}."
-        notify(message, kind="scaled weights", severity=count)
-
-
-def _warn_of_conflicting_limits(record: Record) -> None:
-    """Warn if one of a portfolio's limits gave way to the others, or if they left it with nothing to hold."""
-    settings = record.simulation.settings
-    below = record.times_limited(Limit.BELOW_PORTFOLIO_VOL)
-    if below > MAX_SHARE_BELOW_VOL * record.times_limited(Limit.PORTFOLIO_VOL):
-        counts = {limit.name.lower(): record.times_limited(limit) for limit in LIMITS_ON_SIZE}
-        tightest = max(counts, key=counts.__getitem__)
-        cure = f"Raise {tightest}." if counts[tightest] else f"Weights are scaled up at most {MAX_SCALE:g} times."
-        message = f"In {below:,} decisions the portfolio could not reach portfolio_vol = {settings.portfolio_vol:g}."
-        notify(f"{message} {cure}", kind="below portfolio_vol", severity=below)
-
-    above = record.times_limited(Limit.ABOVE_MAX_TURNOVER)
-    if above:
-        notify(
-            f"In {above:,} decisions more than max_turnover = {settings.max_turnover:g} was traded, to sell symbols "
-            "that left the universe or to keep within the other limits.",
-            kind="above max_turnover",
-            severity=above,
-        )
-
-    flat = record.times_limited(Limit.LEFT_FLAT)
-    if flat:
-        names = " and ".join(name for name in ("max_net", "max_beta") if getattr(settings, name) is not None)
-        notify(
-            f"In {flat:,} decisions {names} could be met only by holding nothing. Limits shrink positions and never "
-            "open one, so ask for both longs and shorts, for example by subtracting the weights' mean.",
-            kind="left flat",
-            severity=flat,
-        )
-
-
-def _warn_of_vol_target_alone(record: Record) -> None:
-    """Tell the user of a portfolio's real volatility, if they may have taken `vol_target` to be a target for that."""
-    settings = record.simulation.settings
-    if not settings.vol_target or settings.portfolio_vol or len(record.rows) <= VOLATILITY_BARS:
-        return
-    volatility = simple_returns(record.equity).std(ddof=1) * math.sqrt(periods_per_year(record.times))
-    if volatility:
-        notify(
-            f"The portfolio's volatility was {volatility:.1%} a year. vol_target = {settings.vol_target:g} sizes each "
-            "symbol by itself, without regard to the others. To set the whole portfolio's volatility, give "
-            "portfolio_vol.",
-            kind="vol_target alone",
         )
 
 

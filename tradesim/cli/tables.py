@@ -25,6 +25,14 @@ def metrics_table(rows: Iterable[tuple[str, dict[str, Any]]]) -> None:
     print(text.metrics_table(rows))
 
 
+def risk_and_limits(metrics: dict[str, Any]) -> None:
+    """Print a portfolio's volatility, and how often each of its limits acted. Separate accounts print nothing."""
+    if "gross_exposure" in metrics:
+        say(f"The portfolio's volatility was {figure(metrics['volatility'], '.1%')} a year.")
+    for line in text.describe_limits(metrics):
+        say(line)
+
+
 def verdict(result: dict[str, Any]) -> None:
     """Print the one-line verdict on a backtest's performance, with its reasons indented below it."""
     say(text.verdict(result))

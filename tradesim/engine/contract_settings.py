@@ -99,7 +99,10 @@ class ContractSettings(Settings):
         "measured when it was ordered.",
     )
     max_weight: float | None = Field(
-        None, ge=0, description="The largest weight that one symbol may have in a portfolio, long or short."
+        None,
+        ge=0,
+        description="The largest weight that one symbol may have in a portfolio, long or short. "
+        "per_symbol can give a symbol its own.",
     )
     min_weight: float | None = Field(
         None,

@@ -78,7 +78,8 @@ class LimitSettings(Settings):
     universe: str | None = Field(
         None,
         min_length=1,
-        description="The name of a column that is true while a portfolio may hold the symbol. Others are sold.",
+        description="The name of a column that is true while a portfolio may hold the symbol. Others are sold. "
+        "For a fixed list of symbols, use symbol.",
     )
     universe_top: int | None = Field(
         None,

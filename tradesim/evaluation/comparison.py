@@ -36,6 +36,7 @@ MATCHED_RANDOM = "matched-random"  # the baseline that makes the policy's own tr
 MIN_RANDOM_DRAWS = 4
 SHIFT_RANGE = (0.1, 0.9)  # the share of the bars by which that baseline moves the decisions
 ACTIVE_BASELINES = ("inverse-volatility", "momentum", "trend")
+LONG_BASELINES = ("inverse-volatility",)  # These never sell short, so a neutral book's limits would leave them flat.
 # The metrics that are averaged over seeds. Only a portfolio has the gross and net exposure, and only a
 # result with a benchmark has the tracking error and the information ratio.
 AVERAGED = (
@@ -183,7 +184,8 @@ class Comparison:
             jobs[name] = partial(self._run, Baseline(name), unhedged)
         for name in ACTIVE_BASELINES:
             if is_available(name, settings):
-                jobs[name] = partial(self._try_to_run, Baseline(name), without_stops)
+                simulation = unhedged if name in LONG_BASELINES else without_stops
+                jobs[name] = partial(self._try_to_run, Baseline(name), simulation)
         draws_per_seed = 0 if self.policy.is_constant else math.ceil(MIN_RANDOM_DRAWS / len(self.records))
         draws = [partial(self._shifted, records, draw) for draw, records in enumerate(self.records * draws_per_seed)]
         all_jobs: list[Callable[[], ResultSummary | None]] = [*jobs.values(), *draws]

@@ -15,7 +15,7 @@ from tradesim.errors import InputError
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.result import BacktestResult, PortfolioResult, shown_risk
-from tradesim.evaluation.text import market_name
+from tradesim.evaluation.text import CONFLICTS, market_name
 from tradesim.market.periods import YEAR_NS
 from tradesim.report.contents import Chapter, Exhibit
 from tradesim.validation.capacity import capacity_caveats
@@ -40,6 +40,7 @@ def exhibits(comparison: Comparison, symbols: pd.DataFrame) -> list[Exhibit]:
         _factors(comparison),
         _stress(comparison),
         *_risk(comparison),
+        _limits(comparison),
         _costs(comparison),
         by_side,
         _orders(comparison),
@@ -163,12 +164,14 @@ def _risk(comparison: Comparison) -> list[Exhibit]:
         reason = "The risk model of so many bars takes some seconds. Read result.risk in Python before saving."
         return [Exhibit(heading, pd.DataFrame({"Not measured": [reason]}), chapter=Chapter.RISK)]
 
+    target = comparison.simulation.settings.portfolio_vol
     rows = [
         (kind.capitalize(), risk.summary[f"{kind}_volatility"], risk.summary[f"{kind}_beta"]) for kind in RISK_KINDS
     ]
     note = _sentences(
         "The risk model predicts from the weights held at each close, and from past bars only.",
         f"The market is {market_name(risk.summary)}.",
+        f"The target, portfolio_vol, is {100 * target:g}%." if target else "",
         _describe_first_seed(comparison),
     )
     table = pd.DataFrame(rows, columns=["", "volatility", "beta"])
@@ -181,6 +184,15 @@ def _risk(comparison: Comparison) -> list[Exhibit]:
     shares = risk.shares_table().sort_values("share", ascending=False, kind="stable")
     formats = {"share": ("Over all bars", "z.1%"), "last_share": ("At the last close", "z.1%")}
     return [overall, Exhibit("Shares of the risk", shares, note, Chapter.RISK, formats, is_ranking=True)]
+
+
+def _limits(comparison: Comparison) -> Exhibit:
+    """Return the table of how often each of a portfolio's limits acted. It is empty if none did."""
+    counts = comparison.policy.results[0].metrics.get("limits") or {}
+    rows = [(CONFLICTS.get(name, f"{name} changed the weights"), count) for name, count in counts.items() if count]
+    note = _sentences("Several limits can act on one decision.", _describe_first_seed(comparison))
+    table = pd.DataFrame(rows, columns=["", "decisions"])
+    return Exhibit("How often each limit acted", table, note, Chapter.RISK, {"decisions": ("Decisions", ",")})
 
 
 def _costs(comparison: Comparison) -> Exhibit:

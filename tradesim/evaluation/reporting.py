@@ -128,8 +128,14 @@ def _subtitle(comparison: Comparison) -> str:
 
 def _metrics_note(comparison: Comparison) -> str:
     """Return the sentences that say how to read the main table."""
-    note = "All have the same bars and costs. Small ranges are 95% intervals. Turnover is in multiples of equity."
-    return f"{note} {describe_money(comparison)}".strip()
+    settings = comparison.simulation.settings
+    sentences = ["All have the same bars and costs."]
+    if settings.portfolio_vol:
+        sentences.append(f"All are scaled toward a volatility of {100 * settings.portfolio_vol:g}% a year.")
+    if settings.max_net is not None or settings.max_beta is not None:
+        sentences.append("The baselines that hold only longs have no limit on their net weight or beta.")
+    sentences += ["Small ranges are 95% intervals. Turnover is in multiples of equity.", describe_money(comparison)]
+    return " ".join(sentences).strip()
 
 
 def _periods_table(periods: Sequence[tuple[str, Period]]) -> pd.DataFrame | None:

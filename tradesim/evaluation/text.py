@@ -31,6 +31,12 @@ LEG_COLUMNS = (
     Column("turnover", "turnover", ",.1f"),
     Column("trades", "trades", ","),
 )
+# The keys of a portfolio's `limits` that count conflicts, each with what happened. The other keys name a limit.
+CONFLICTS = {
+    "below_portfolio_vol": "the volatility was below portfolio_vol",
+    "above_max_turnover": "more than max_turnover was traded",
+    "left_flat": "max_net or max_beta left nothing to hold",
+}
 MAX_LEGS = 20  # rows in the table of a portfolio's symbols
 # Larger figures are written with an exponent. A few good days come to a huge return when compounded over a year.
 MAX_PLAIN_FIGURE = 1e10
@@ -93,10 +99,16 @@ def backtest_summary(
         lines.append(
             f"{metrics['unfilled_orders']:,} orders did not fill, and {metrics['partial_fills']:,} filled in part."
         )
-    limits = [f"{name} {count:,}" for name, count in (metrics.get("limits") or {}).items() if count]
-    if limits:
-        lines.append(f"Decisions on which a limit acted: {', '.join(limits)}.")
-    return printable("\n".join([*lines, "", verdict(assessment)]))
+    return printable("\n".join([*lines, *describe_limits(metrics), "", verdict(assessment)]))
+
+
+def describe_limits(metrics: Mapping[str, Any]) -> list[str]:
+    """Return the line that says how often each of a portfolio's limits acted, if any did."""
+    counts = metrics.get("limits") or {}
+    acted = [f"{name} {count:,}" for name, count in counts.items() if count and name not in CONFLICTS]
+    if not acted:
+        return []
+    return [f"Decisions that each limit changed: {', '.join(acted)}."]
 
 
 def market_name(risk: Mapping[str, Any]) -> str:

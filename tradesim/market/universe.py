@@ -36,9 +36,13 @@ def universe_table(panel: Panel, column: str | None, top: int | None, multiplier
 def universe_flags(bars: pd.DataFrame, column: str) -> np.ndarray:
     """Return a column of membership as 1, 0 and NaN for a blank. Raise `InputError` if it holds anything else."""
     if column not in bars or not pd.api.types.is_numeric_dtype(bars[column]):
+        hint = suggest(column, [name for name in bars.columns if name != column]) or (
+            " If the column is there, replace any other text in it, such as x. To trade a fixed list of symbols, use "
+            "the setting symbol."
+        )
         raise InputError(
             f"universe names {column!r}, and the bars have no such column of true and false, yes and no, or 1 and 0."
-            f"{suggest(column, [name for name in bars.columns if name != column])}"
+            f"{hint}"
         )
     flags = bars[column].to_numpy(np.float64, na_value=np.nan)
     is_other = (flags != 0) & (flags != 1) & ~np.isnan(flags)

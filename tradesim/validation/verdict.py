@@ -149,6 +149,8 @@ def _describe(backtests: Backtests) -> list[str]:
     net_return, alpha, timing = evidence
     over_cash = " over the risk-free rate" if backtests.records[0].span.earns_interest else ""
     market = "the equal-weight portfolio" if backtests.simulation.settings.portfolio else "buy-and-hold"
+    if backtests.simulation.settings.portfolio_vol:
+        market += " scaled to portfolio_vol"
     sentences = [
         f"The net return{over_cash} is {_describe_test(net_return)}",
         f"The alpha over {describe_alpha_basis(market, alpha, backtests.reference)} is {_describe_test(alpha)}",

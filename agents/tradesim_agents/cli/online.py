@@ -22,6 +22,7 @@ def show_summary(result: framework.Result) -> None:
         if result["bars"]:
             tables.say(f"{result['start'][:10]} to {result['end'][:10]}, {result['bars']:,} bars")
             tables.metrics_table([("book", result)])
+            tables.risk_and_limits(result)
             tables.verdict(result)
         changes = f"Promotions: {result['promotions']}. Rollbacks: {result['rollbacks']}."
         tables.say(f"{changes} {registry.describe_holders(result)}")

@@ -46,6 +46,7 @@ def _show_run(result: framework.Result) -> None:
     tables.say(f"\n{heading}, {dates['test']}:")
     baselines = [(name, metrics) for name, metrics in result["baselines"].items() if name != result["algo"]]
     tables.metrics_table([(result["algo"], result["test"]), *baselines])
+    tables.risk_and_limits(result["test"])
     tables.say()
     tables.verdict(result)
     tables.say(f"\nSaved in {result['out']}")

@@ -87,7 +87,7 @@ def test_max_turnover_goes_part_of_the_way_and_the_band_does_not_block_its_steps
 
 def test_a_sale_from_the_universe_comes_first_and_may_exceed_max_turnover():
     member = [[1, 1, 1]] * 4 + [[0, 1, 1]]
-    with pytest.warns(Notice, match="In 1 decisions more than max_turnover = 0.2"):
+    with pytest.warns(Notice, match="In 1 decision more than max_turnover = 0.2"):
         weights = weights_after(
             [[0.6, 0.2, 0]] * 4 + [[0.6, 0, 0.2]], member=member, universe="member", max_turnover=0.2
         )
