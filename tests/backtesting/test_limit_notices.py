@@ -33,6 +33,7 @@ def test_a_turnover_limit_that_keeps_the_volatility_low_is_named():
     limits = {"portfolio_vol": 0.1, "max_gross": 9, "max_turnover": 0.05}
     assert "max_turnover = 0.05 kept the portfolio from reaching portfolio_vol = 0.1" in notices(WEIGHTS, **limits)
     assert "portfolio_vol" not in notices("equal-weight", **limits)
+    assert "portfolio_vol" not in notices("equal-weight", start=CLOSES.index[-10], **limits)  # It is still buying.
 
 
 def test_a_long_only_book_is_not_told_to_ask_for_shorts():

@@ -14,6 +14,7 @@ from tradesim.market.volatility import VOLATILITY_BARS
 
 MAX_SHARE_BELOW_VOL = 0.1  # of the decisions, that may fall short of `portfolio_vol` without a notice
 MIN_VOL_REACHED = 0.8  # the share of `portfolio_vol` below which a delay by `max_turnover` gets a notice
+MAX_FIRST_PURCHASES = 20  # the rebalances that an empty account may take to reach its size, without that notice
 MIN_PERCENTAGE = 2  # A smaller limit is not taken for a percentage.
 
 
@@ -53,7 +54,7 @@ def _warn_of_missed_volatility(record: Record) -> None:
     if below > MAX_SHARE_BELOW_VOL * scaled:
         message = f"In {below:,} of {_decisions(scaled)} the portfolio could not reach {target}."
         notify(f"{message} {_cure_for_low_volatility(record)}", kind="below portfolio_vol", severity=below)
-    elif record.times_limited(Limit.MAX_TURNOVER) > scaled / 2:
+    elif record.times_limited(Limit.MAX_TURNOVER) > max(scaled / 2, MAX_FIRST_PURCHASES):
         predicted = risk_model(record.simulation.panel).volatility_of(record.weights(), record.rows)
         typical = float(np.median(predicted))
         if typical < MIN_VOL_REACHED * settings.portfolio_vol:
