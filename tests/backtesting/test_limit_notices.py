@@ -41,6 +41,10 @@ def test_a_long_only_book_is_not_told_to_ask_for_shorts():
     assert "Subtracting the weights' mean" in notices("equal-weight", max_beta=0)
 
 
+def test_a_book_with_both_sides_that_cannot_be_neutral_is_told_to_raise_max_beta():
+    assert "Raise max_beta, or add symbols" in notices({"S000": 0.5, "S001": -0.5}, max_net=0, max_beta=0)
+
+
 def test_a_universe_that_is_marked_only_on_some_dates_gets_a_notice():
     is_marked = BARS["timestamp"].isin(CLOSES.index[::50])
     marked = BARS.assign(member=np.where(is_marked, 1, np.nan))

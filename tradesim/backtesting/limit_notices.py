@@ -105,6 +105,8 @@ def _warn_of_flat_book(record: Record) -> None:
     names = " and ".join(name for name in ("max_net", "max_beta") if getattr(settings, name) is not None)
     if settings.long_only:
         cause = "long_only forbids the shorts that could offset the longs."
+    elif settings.max_beta is not None and (record.decisions > 0).any() and (record.decisions < 0).any():
+        cause = "The betas of the longs and the shorts could not offset each other. Raise max_beta, or add symbols."
     else:
         cause = (
             "Limits shrink positions and never open one, so the weights need longs and shorts that can offset each "
@@ -122,7 +124,7 @@ def _warn_of_empty_universe(record: Record) -> None:
     is_empty = ~record.simulation.members[record.rows.start : record.rows.stop - 1].any(axis=1)
     if is_empty.any():
         notify(
-            f"The universe is empty at {is_empty.sum():,} of {len(is_empty):,} closes, so nothing may be held then. "
+            f"The universe is empty at {is_empty.sum():,} of {is_empty.size:,} closes, so nothing may be held then. "
             f"The column {column!r} must be true in every bar in which a symbol may be held, and not only on the dates "
             "of changes.",
             kind="empty universe",
