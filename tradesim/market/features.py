@@ -48,6 +48,7 @@ OHLCV = ("open", "high", "low", "close", "volume")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 SIDE_DATA_HINT = " If it came from side data, give the same side_data and side_delay again."
 NO_FORECAST = np.zeros(1, np.float32)
+MAX_COMPARING_THREADS = 4  # Each holds about five float64 tables of times by symbols.
 
 
 @dataclass(frozen=True)
@@ -363,4 +364,10 @@ def _make_cross_sectional(
         limit = limit_of(name)
         values[:, index] = compare(panel, column).clip(-limit, limit)
 
-    threads.for_each(compare_column, [index for index, name in enumerate(layout.columns) if name != source_of(name)])
+    def compare_columns(indices: list[int]) -> None:
+        for index in indices:
+            compare_column(index)
+
+    compared = [index for index, name in enumerate(layout.columns) if name != source_of(name)]
+    thread_count = min(len(compared), MAX_COMPARING_THREADS)
+    threads.for_each(compare_columns, [compared[first::thread_count] for first in range(thread_count)])
