@@ -14,7 +14,7 @@ from tradesim.engine import cpu
 from tradesim_agents import train
 from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.fused import ppo_epilogues
-from tradesim_agents.learners.fused.mlp import task_maker
+from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
 
 # The helper's work is replaced by a long sleep. The script prints the helper's process id, and waits for a line.
 SCRIPT = """
@@ -72,6 +72,20 @@ def test_remembering_the_types_of_arithmetic_changes_no_result(monkeypatch):
     monkeypatch.setattr(function_type, "get_call_type", function_type.get_call_type, raising=False)  # to undo it
     precompiling._remember_arithmetic_types()
     assert repr(numba.njit(mixed)(3, 0.5)) == repr(mixed(3, 0.5))
+
+
+def test_an_untested_numba_is_not_patched(monkeypatch):
+    monkeypatch.setattr("tradesim.compiler.jit.LINKING_TESTED_ON", set())
+    before = numba.core.types.Function.get_call_type
+    precompiling._remember_arithmetic_types()
+    assert numba.core.types.Function.get_call_type is before
+
+
+def test_an_accelerator_that_is_switched_off_is_not_compiled(monkeypatch):
+    monkeypatch.setenv("TRADESIM_ACCELERATOR", "off")
+    before = (network_kernel.cache_info(), task_maker.cache_info())
+    compile_accelerator("ppo")
+    assert (network_kernel.cache_info(), task_maker.cache_info()) == before
 
 
 @pytest.mark.slow

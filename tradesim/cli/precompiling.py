@@ -75,9 +75,15 @@ def _remember_arithmetic_types() -> None:
     """Make Numba work out the type of an operation such as float + float once, and not at every use.
 
     That saves a twentieth of the compiling. It patches Numba, so it is only for a process that runs nothing else.
+    What that process compiles is cached for all later ones, so an untested version of Numba is left alone.
     """
+    import numba
     from numba.core import types
 
+    from tradesim.compiler.jit import LINKING_TESTED_ON
+
+    if numba.version_info.short not in LINKING_TESTED_ON:
+        return
     resolve = types.Function.get_call_type
     resolve_once = cache(lambda function, context, arguments: resolve(function, context, arguments, {}))
 

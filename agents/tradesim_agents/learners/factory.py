@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from tradesim_agents.learners.fused.accelerator import accelerated_learner
+from tradesim_agents.learners.fused.accelerator import accelerated_learner, is_switched_off
 from tradesim_agents.learners.fused.precompiling import compile_default_ppo, compile_network
 from tradesim_agents.learners.learner import Learner, LearnerContext
 
@@ -15,6 +15,8 @@ def make_learner(context: LearnerContext) -> Learner:
 
 def compile_accelerator(algo: str) -> None:
     """Compile the accelerator's kernels that this algorithm is likely to need, before there is a learner."""
+    if is_switched_off():
+        return
     if algo in ("ppo", "grpo", "dqn"):
         compile_network()
     if algo == "ppo":

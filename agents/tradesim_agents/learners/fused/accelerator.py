@@ -40,6 +40,11 @@ def accelerated_learner(learner_class: type, context: LearnerContext) -> Learner
     return None
 
 
+def is_switched_off() -> bool:
+    """Return whether the user has asked to train in plain torch."""
+    return os.environ.get(SWITCH) == "off"
+
+
 def _accelerated_classes(device: str) -> dict[type, Any]:
     """Return the compiled subclass of each learner that has one on this device."""
     if device == "cpu":
@@ -51,7 +56,7 @@ def _accelerated_classes(device: str) -> dict[type, Any]:
 
 def _kernels_apply(context: LearnerContext) -> bool:
     """Return whether the run has a network small enough for the kernels, and has not switched them off."""
-    if os.environ.get(SWITCH) == "off":
+    if is_switched_off():
         return False
     settings = context.settings
     layout = context.problem.simulation.layout
