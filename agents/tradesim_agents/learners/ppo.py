@@ -4,7 +4,7 @@ Each update collects a rollout, estimates its advantages, and takes a few gradie
 
 This file is the reference implementation. The compiled kernels in `fused/` compute the same actions and gradients
 faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes effect.
-That check does not cover `collect`, `optimise` or `minibatches`. TRADESIM_ACCELERATOR=off switches `fused/` off.
+That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off.
 See "Changing a learner" in docs/development/extending.md.
 """
 

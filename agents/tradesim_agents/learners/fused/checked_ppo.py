@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tradesim_agents.learners.actors import Actor, CategoricalActor
 from tradesim_agents.learners.fused import probe
@@ -26,28 +26,37 @@ class CheckedPpo(Ppo):
 
     def compare(self, generator: torch.Generator) -> probe.Comparisons:
         """Return the results of the compiled kernels and of torch `Ppo` on one random batch, to check they agree."""
-        inputs = probe.random_inputs(self.collector.observation_size, self.actor.band_rule, generator)
-        [noise] = self.actor.draw_noise(1, len(inputs), generator)
-        with torch.no_grad():
-            actions, log_probs = Ppo.sample(self, inputs, noise)
-
-        required_fields = [name for name in Batch._fields if name not in Batch._field_defaults]
-        fields: dict[str, Any] = {name: probe.heavy_tailed(generator) for name in required_fields}
-        fields["inputs"] = inputs
-        fields["actions"] = actions
-        fields["log_probs"] = log_probs + probe.heavy_tailed(generator).clamp(-2.5, 2.5)  # ratios from 0.08 to 12
-        fields["weights"] = 2 * torch.rand(len(inputs), generator=generator, device=generator.device)
-        batch = Batch(**fields)
+        fresh_batch, noise = self.random_batch(generator)
+        inputs = fresh_batch.inputs
+        batch = as_of_another_policy(fresh_batch, generator)
+        torch_backward = super().backward
         comparisons: probe.Comparisons = {
-            "the sampled actions": (self.sample(inputs, noise), (actions, log_probs)),
+            "the sampled actions": (self.sample(inputs, noise), (fresh_batch.actions, fresh_batch.log_probs)),
             "the loss or its gradient": (
                 probe.with_gradient(self.optimiser, lambda: self.backward(batch)),
-                probe.with_gradient(self.optimiser, lambda: Ppo.backward(self, batch)),
+                probe.with_gradient(self.optimiser, lambda: torch_backward(batch)),
             ),
         }
         if self.critic:
-            comparisons["the critic's values"] = ([self.predict_values(inputs)], [Ppo.predict_values(self, inputs)])
+            comparisons["the critic's values"] = ([self.predict_values(inputs)], [super().predict_values(inputs)])
         return comparisons
+
+    def random_batch(self, generator: torch.Generator) -> tuple[Batch, Tensor]:
+        """Return a random batch whose actions were sampled from the actor in torch, and the noise that chose them."""
+        inputs = probe.random_inputs(self.collector.observation_size, self.actor.band_rule, generator)
+        [noise] = self.actor.draw_noise(1, len(inputs), generator)
+        required_fields = [name for name in Batch._fields if name not in Batch._field_defaults]
+        fields: dict[str, Any] = {name: probe.heavy_tailed(generator) for name in required_fields}
+        fields["inputs"] = inputs
+        with torch.no_grad():
+            fields["actions"], fields["log_probs"] = super().sample(inputs, noise)
+        fields["weights"] = 2 * torch.rand(len(inputs), generator=generator, device=generator.device)
+        return Batch(**fields), noise
+
+
+def as_of_another_policy(batch: Batch, generator: torch.Generator) -> Batch:
+    """Return the batch with other log probabilities, so that its probability ratios range from 0.08 to 12."""
+    return batch._replace(log_probs=batch.log_probs + probe.heavy_tailed(generator).clamp(-2.5, 2.5))
 
 
 def _scalar_parameter(actor: Actor) -> nn.Parameter:

@@ -1,6 +1,6 @@
 """PPO and GRPO with their networks' passes and their losses' gradients run by compiled CPU kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tradesim_agents.learners.fused import ppo_epilogues as epilogues
+from tradesim_agents.learners.fused import probe
 from tradesim_agents.learners.fused.band import for_kernels
-from tradesim_agents.learners.fused.checked_ppo import CheckedPpo
+from tradesim_agents.learners.fused.checked_ppo import CheckedPpo, as_of_another_policy
 from tradesim_agents.learners.fused.mlp import NO_OUTPUTS, FusedMlp
 from tradesim_agents.learners.fused.optimiser import FusedOptimiser
 from tradesim_agents.learners.fused.rollout import collect_in_one_call
@@ -17,6 +18,9 @@ from tradesim_agents.learners.grpo import Grpo
 from tradesim_agents.learners.learner import LearnerContext
 from tradesim_agents.learners.ppo import EARLY_STOP_FACTOR, Batch, LossTerms
 from tradesim_agents.learners.rollouts import Rollout
+
+PROBE_STEPS = 16  # in each env of the made-up rollout, on which the two loops over minibatches are compared
+PROBE_LOOP_LEARNING_RATE = 1e-4  # so low that the loop does not stop early on a fresh batch
 
 
 class FusedPpo(CheckedPpo):
@@ -86,7 +90,7 @@ class FusedPpo(CheckedPpo):
         stopped = False
         batches = (batch for _ in range(self.config.epochs) for batch in self._array_batches(rollout, samples))
         for batch in batches:
-            terms = self._add_gradient(*batch)
+            terms = self._add_gradient(batch)
             totals += terms
             update_kl = terms[epilogues.Term.UPDATE_KL]
             if self.ranks.size > 1:
@@ -99,25 +103,24 @@ class FusedPpo(CheckedPpo):
         means = torch.from_numpy(totals) / float(totals[epilogues.Term.WEIGHT])
         return LossTerms(*means.unbind()), samples.new_full((), stopped)
 
-    def _array_batches(self, rollout: Rollout, samples: Tensor) -> Iterator[tuple[np.ndarray, ...]]:
+    def _array_batches(self, rollout: Rollout, samples: Tensor) -> Iterator[Batch]:
         """Yield the minibatches that `minibatches` would, with the fields of each `Batch` as NumPy arrays."""
         block, order, count = self.shuffle(rollout)
         size = rollout.observations.shape[-1]
         input_blocks = rollout.observations.numpy().reshape(-1, block * size)
         sample_blocks = samples.numpy().reshape(len(samples), -1, block)
         for blocks in np.array_split(order.numpy(), count):
-            inputs = input_blocks.take(blocks, axis=0).reshape(-1, size)
-            yield inputs, *sample_blocks.take(blocks, axis=1).reshape(len(samples), -1)
+            inputs: Any = input_blocks.take(blocks, axis=0).reshape(-1, size)
+            yield Batch(inputs, *sample_blocks.take(blocks, axis=1).reshape(len(samples), -1))
 
     def backward(self, batch: Batch) -> LossTerms:
         """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
-        *fields, _encoder_loss = batch
-        terms = self._add_gradient(*(field.numpy() for field in fields))
+        terms = self._add_gradient(Batch._make(field.numpy() if torch.is_tensor(field) else field for field in batch))
         return LossTerms(*torch.from_numpy(terms).unbind())
 
-    def _add_gradient(self, *batch: np.ndarray) -> np.ndarray:
+    def _add_gradient(self, batch: Any) -> np.ndarray:
         """Do as `backward` does, with NumPy arrays for the fields of the `Batch` and for the `LossTerms`."""
-        inputs, actions, log_probs, values, advantages, returns, weights = batch
+        inputs = batch.inputs
         terms = np.empty((len(epilogues.Term), len(inputs)), np.float32)
         policy_loss = epilogues.PolicyLossArguments(
             inputs=inputs,
@@ -126,10 +129,10 @@ class FusedPpo(CheckedPpo):
             has_reference=self._reference_net is not None,
             reference_outputs=self._reference_net.forward(inputs) if self._reference_net else NO_OUTPUTS,
             reference_scalar=self._reference_scalar_view[()],
-            actions=actions,
-            log_probs=log_probs,
-            advantages=advantages,
-            weights=weights,
+            actions=batch.actions,
+            log_probs=batch.log_probs,
+            advantages=batch.advantages,
+            weights=batch.weights,
             clip=self.config.clip,
             entropy_coef=self._entropy_coef_view[()],
             kl_coef=self._kl_coef_view[()],
@@ -141,13 +144,45 @@ class FusedPpo(CheckedPpo):
         if self._critic_net:
             config = self.settings.ppo
             value_loss = epilogues.ValueLossArguments(
-                values, returns, weights, config.value_clip, config.value_coef, terms
+                batch.values, batch.returns, batch.weights, config.value_clip, config.value_coef, terms
             )
             self._critic_net.backward(inputs, epilogues.value_gradient, value_loss)
 
         sums = terms.sum(axis=1)
         self._scalar_gradient_view += sums[epilogues.Term.SCALAR_GRADIENT]
         return sums[: len(LossTerms._fields)]
+
+    def compare(self, generator: torch.Generator) -> probe.Comparisons:
+        """Return the results of the kernels and of torch `Ppo` on random data, including those of their `optimise`.
+
+        Both loops take their gradients from the kernels, so only an edit to a loop can make their results differ.
+        """
+        comparisons = super().compare(generator)
+        fresh_batch, _ = self.random_batch(generator)
+        batches = {
+            "the loop over minibatches": fresh_batch,
+            "the early stopping": as_of_another_policy(fresh_batch, generator),
+        }
+        for name, batch in batches.items():
+            comparisons[name] = (self._try_loop(self.optimise, batch), self._try_loop(super().optimise, batch))
+        return comparisons
+
+    def _try_loop(self, optimise: Callable[[Rollout, Tensor], tuple[LossTerms, Tensor]], batch: Batch) -> list[Tensor]:
+        """Run a version of `optimise` on the batch as if it were a rollout. Return its results, and undo its steps."""
+        inputs, *fields = (field.unflatten(0, (PROBE_STEPS, -1)) for field in batch if torch.is_tensor(field))
+        envs = inputs.shape[1]
+        one_step = self.collector.buffers.first(1)
+        rollout = Rollout(*(each.new_zeros(len(each) - 1 + PROBE_STEPS, envs, *each.shape[2:]) for each in one_step))
+        rollout.observations[:-1] = inputs
+
+        random_state = self.generator.get_state()
+        self.generator.manual_seed(0)  # so that both loops, and every rank, shuffle alike
+        with probe.restoring(self.optimiser, self.bus.tensor) as state:
+            self.optimiser.set_learning_rate(PROBE_LOOP_LEARNING_RATE)
+            terms, stopped = optimise(rollout, torch.stack(fields))
+            results = [*terms, stopped, *(tensor.clone() for tensor in state)]
+        self.generator.set_state(random_state)
+        return results
 
 
 class FusedGrpo(FusedPpo, Grpo):

@@ -71,22 +71,30 @@ def find_mismatch(learner: Probed) -> str | None:
 
 def _compare_steps(optimiser: Optimiser, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
     """Return the state that two steps on random gradients leave, by the optimiser's own `step` and by torch's."""
-    state = [*optimiser.tensors().values(), optimiser.gradient, optimiser.learning_rate]
-    saved = [tensor.clone() for tensor in state]
     gradients = torch.randn(2, len(optimiser.gradient), generator=generator)
     gradients[1] *= PROBE_SMALL_GRADIENT
 
     def after_steps(step: Callable[[Optimiser], None]) -> list[Tensor]:
-        optimiser.set_learning_rate(PROBE_LEARNING_RATE)
-        for gradient in gradients:
-            optimiser.gradient.copy_(gradient)
-            step(optimiser)
-        results = [tensor.clone() for tensor in state]
-        for tensor, before in zip(state, saved, strict=True):
-            tensor.copy_(before)
-        return results
+        with restoring(optimiser) as state:
+            optimiser.set_learning_rate(PROBE_LEARNING_RATE)
+            for gradient in gradients:
+                optimiser.gradient.copy_(gradient)
+                step(optimiser)
+            return [tensor.clone() for tensor in state]
 
     return after_steps(type(optimiser).step), after_steps(Optimiser.step)
+
+
+@contextmanager
+def restoring(optimiser: Optimiser, *others: Tensor) -> Iterator[list[Tensor]]:
+    """Yield all the optimiser's tensors and these others, and put their values back when the `with` block ends."""
+    state = [*optimiser.tensors().values(), optimiser.gradient, optimiser.learning_rate, *others]
+    saved = [tensor.clone() for tensor in state]
+    try:
+        yield state
+    finally:
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

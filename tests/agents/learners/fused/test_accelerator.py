@@ -1,5 +1,8 @@
 """The accelerated learners against autograd on the real losses, and the check that decides whether a run uses them."""
 
+from collections import namedtuple
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -33,13 +36,13 @@ def assert_gradients_match_autograd(trainer):
     learner = trainer.learner
     assert is_accelerated(trainer)
     is_dqn = trainer.settings.algo == "dqn"
-    method = "backward" if is_dqn else "_add_gradient"  # PPO's takes the batch's fields as arrays, and gives an array
+    method = "backward" if is_dqn else "_add_gradient"  # PPO's takes a batch of arrays, and gives an array
     fused_backward = getattr(learner, method)
     plain_backward = PLAIN_CLASSES[trainer.settings.algo].backward
     compared = []
 
     def backward(*arguments):
-        as_tensors = arguments if is_dqn else [ppo.Batch(*map(torch.from_numpy, arguments))]
+        as_tensors = arguments if is_dqn else [ppo.Batch._make(map(torch.as_tensor, arguments[0]))]
         actual = with_gradient(learner.optimiser, lambda: map(torch.as_tensor, fused_backward(*arguments)))
         expected = with_gradient(learner.optimiser, lambda: plain_backward(learner, *as_tensors))
         torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
@@ -149,6 +152,21 @@ def unclipped_value_loss(critic, batch, clip):
     return 0.5 * batch.mean((critic(batch.inputs).squeeze(-1) - batch.returns).square())
 
 
+def standardised_minibatches(self, rollout, samples, minibatches=Ppo.minibatches):
+    for batch in minibatches(self, rollout, samples):
+        yield batch._replace(advantages=batch.advantages / batch.advantages.std())
+
+
+def optimise_with_decay(self, rollout, samples, optimise=Ppo.optimise):
+    (1e-3 * self.actor.net.weights.square().sum()).backward()
+    return optimise(self, rollout, samples)
+
+
+def optimise_without_stopping(self, rollout, samples, optimise=Ppo.optimise):
+    with mock.patch.object(ppo, "EARLY_STOP_FACTOR", np.inf):
+        return optimise(self, rollout, samples)
+
+
 @pytest.mark.parametrize(
     ("algo", "name", "edited"),
     [
@@ -157,6 +175,14 @@ def unclipped_value_loss(critic, batch, clip):
         ("dqn", "dqn.input_penalty", lambda online, td_errors: 0),
         ("dqn", "optimiser.Optimiser.step", lambda self: self.weights.sub_(self.learning_rate * self.gradient)),
         ("ppo", "ppo.value_loss", unclipped_value_loss),
+        ("ppo", "ppo.Ppo.minibatches", standardised_minibatches),
+        ("grpo", "grpo.Grpo.optimise", optimise_with_decay),
+        (
+            "grpo",
+            "grpo.Grpo.backward",
+            lambda self, batch: Ppo.backward(self, batch._replace(advantages=batch.returns)),
+        ),
+        ("ppo", "ppo.Ppo.optimise", optimise_without_stopping),
         ("ppo", "distributions.Categorical.sample", lambda self, noise: self.mode()),
         ("ppo", "networks.Mlp.forward", lambda self, inputs, forward=ppo.Mlp.forward: forward(self, inputs.tanh())),
     ],
@@ -165,6 +191,20 @@ def test_other_edits_switch_the_accelerator_off_too(algo, name, edited, monkeypa
     monkeypatch.setattr(f"tradesim_agents.learners.{name}", edited)
     assert not is_accelerated(make_trainer(BARS, algo=algo, **SMALL))
     assert "no longer matches" in caplog.text
+
+
+def test_a_loss_that_reads_a_new_field_of_the_batch_switches_the_accelerator_off(monkeypatch, caplog):
+    class WiderBatch(namedtuple("Fields", [*ppo.Batch._fields[:-1], "costs", "encoder_loss"], defaults=[0.0])):
+        mean = ppo.Batch.mean
+
+    def value_loss(critic, batch, clip, original=ppo.value_loss):
+        return original(critic, batch._replace(returns=batch.returns - batch.costs), clip)
+
+    for module in ("ppo", "fused.ppo", "fused.checked_ppo"):
+        monkeypatch.setattr(f"tradesim_agents.learners.{module}.Batch", WiderBatch)
+    monkeypatch.setattr(ppo, "value_loss", value_loss)
+    assert not is_accelerated(make_trainer(BARS, **SMALL))
+    assert "they differ in the loss or its gradient" in caplog.text
 
 
 def test_a_run_that_falls_back_equals_one_with_the_accelerator_switched_off(monkeypatch):
