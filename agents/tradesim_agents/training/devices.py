@@ -31,6 +31,7 @@ def choose_device(settings: TrainSettings, simulation: Simulation, began_on: str
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # the ranks must all choose alike, and their timings might not
         return select_device(settings.device, needs_torch=True, legs=legs)
     details = {name: str(getattr(settings, name)) for name in SETTINGS_OF_SPEED}
+    details["passes"] = str((settings.ppo.epochs, settings.grpo.epochs, settings.dqn.replay_ratio))
     details["num_envs"] = "given" if settings.num_envs else "the device's default"
     trial = Trial(simulation, details, partial(_prepare_update, settings, simulation))
     return select_device(settings.device, needs_torch=True, legs=legs, trial=trial)

@@ -107,13 +107,21 @@ def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """Keep torch's matrix products in float32, even if the user has let oneDNN round them to bfloat16."""
+    """Keep torch's matrix products in float32, even if the user has let them be rounded to bfloat16 or TF32."""
+    on_gpu = torch.backends.cuda.matmul
+    switch, full = ("fp32_precision", "ieee") if hasattr(on_gpu, "fp32_precision") else ("allow_tf32", False)
+    precision = getattr(on_gpu, switch)
+    uses_tf32 = precision in ("tf32", True)
+    if uses_tf32:
+        setattr(on_gpu, switch, full)
     was_enabled = torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         yield
     finally:
         torch.backends.mkldnn.enabled = was_enabled
+        if uses_tf32:
+            setattr(on_gpu, switch, precision)
 
 
 @contextmanager
