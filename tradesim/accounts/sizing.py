@@ -11,6 +11,7 @@ from tradesim.engine.conditions import leverage
 from tradesim.engine.execution import cash_needed, execute, is_limit_order
 from tradesim.engine.legs import flat_position, new_leg
 from tradesim.engine.portfolio.sizing import size_to_weight
+from tradesim.engine.previews import weight_per_target
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.sizing import size_order
 from tradesim.engine.types import Group, Leg, Market, Order, Reason
@@ -77,7 +78,7 @@ class _Planner:
         self.bands = self.rules["no_trade_band"]
         if simulation.settings.portfolio:
             last_time = simulation.panel.calendar.time_indices[state.rows].max()
-            self.bands = self.bands * simulation.weight_per_target(last_time)
+            self.bands = self.bands * weight_per_target(simulation, last_time)
 
     def size(self, symbol: int, target: float) -> _Sized:
         """Return the order that takes a symbol from its true position to this target."""

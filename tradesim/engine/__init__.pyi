@@ -33,6 +33,8 @@ from .ledger import scale_column as scale_column
 from .ledger import store_single as store_single
 from .legs import new_leg as new_leg
 from .legs import total_costs as total_costs
+from .notices import warn_of_empty_universe as warn_of_empty_universe
+from .notices import warn_of_halts as warn_of_halts
 from .observation import Snapshot as Snapshot
 from .observation import decode as decode
 from .observation import observe_account as observe_account
@@ -43,6 +45,9 @@ from .portfolio.step import LegResult as LegResult
 from .portfolio.step import make_advance as make_advance
 from .portfolio.weights import ROUNDING as ROUNDING
 from .portfolio.weights import is_due as is_due
+from .previews import Preview as Preview
+from .previews import limited_weights as limited_weights
+from .previews import weight_per_target as weight_per_target
 from .reward import CUSTOM_TERM as CUSTOM_TERM
 from .reward import PNL_SCALE as PNL_SCALE
 from .reward import TERMS as TERMS
@@ -50,7 +55,6 @@ from .reward import sum_rewards as sum_rewards
 from .reward_settings import RewardSettings as RewardSettings
 from .settings import EnvSettings as EnvSettings
 from .settings import MarketSettings as MarketSettings
-from .simulation import Preview as Preview
 from .simulation import Simulation as Simulation
 from .sizing import changes_target as changes_target
 from .step import advance as advance

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,13 +11,12 @@ from tradesim.engine.accounting import opening_account
 from tradesim.engine.ledger import ledger_width, open_ledger
 from tradesim.engine.portfolio import weights
 from tradesim.engine.portfolio.limits.packing import pack_limits, universe_of
-from tradesim.engine.portfolio.preview import limits_kernel, preview_kernel
 from tradesim.engine.reward import TERM_COUNT, term_planes
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.types import Group, Market, Span, Variant, Worksheet, map_arrays, record_type
+from tradesim.engine.types import Group, Market, Span, Variant, map_arrays, record_type
 from tradesim.engine.variants import variant_of
-from tradesim.errors import InputError, notify
+from tradesim.errors import InputError, format_list, notify
 from tradesim.market import features
 from tradesim.market.feature_tables import Scaling, join_columns
 from tradesim.market.features import NO_FORECAST, Layout
@@ -57,13 +56,6 @@ def _risk_model_for(panel: Panel, settings: MarketSettings, layout: Layout | Non
 def _members(rows: np.ndarray, universe: np.ndarray | None) -> np.ndarray:
     """Return whether each symbol can be held and is in the universe, given the table of their latest rows."""
     return rows >= 0 if universe is None else (rows >= 0) & universe
-
-
-class Preview(NamedTuple):
-    """What a portfolio would order at one rebalance."""
-
-    weights: np.ndarray  # (symbols,) within the limits; NaN for a symbol that gets no order
-    vol_scale: float  # the factor that `portfolio_vol` applied, or 0 if it never has
 
 
 @dataclass(frozen=True)
@@ -211,38 +203,6 @@ class Simulation:
         """
         return weights.target_of_share(self.settings, listed)
 
-    def weight_per_target(self, time_index: int) -> np.ndarray:
-        """Return the portfolio weight that a policy's action of 1 asks for in each symbol, at this time.
-
-        It is 1 except under volatility targeting, and 0 for a symbol that cannot be held then.
-        """
-        zeros = np.zeros(self.symbols_shape)
-        per_target, _ = self._preview(time_index, zeros, zeros)
-        return per_target
-
-    def limited_weights(
-        self,
-        time_index: int,
-        targets: np.ndarray,
-        held: np.ndarray,
-        pending: np.ndarray | None = None,
-        scale: float = 0.0,
-    ) -> Preview:
-        """Return the weights that a policy's `targets` would order at this close, within all the portfolio's limits.
-
-        `held` has the weights at this close, and `pending` those of any waiting orders, with NaN for none. `scale` is
-        the factor that `portfolio_vol` last applied, or 0. A NaN target means no trade. No later bar is needed.
-        """
-        kept = held if pending is None else np.where(np.isnan(pending), held, pending)
-        if not self.market.limits or np.isnan(targets).all():
-            _, limited = self._preview(time_index, targets, kept)
-            return Preview(limited, scale)
-        sheet = Worksheet(*np.zeros((len(Worksheet._fields), len(held))))
-        sheet.held[:] = held
-        sheet.fixed[:] = kept
-        scale = limits_kernel(self.variant)(self.market, int(time_index), np.array(targets, float), float(scale), sheet)
-        return Preview(np.where(self.market.rows[time_index] < 0, 0.0, sheet.wanted), scale)
-
     def with_sales(self, times: int | slice, targets: np.ndarray, due: Any = True) -> np.ndarray:
         """Return a portfolio's targets with 0 in place of NaN for the symbols outside the universe, so as to sell them.
 
@@ -252,19 +212,6 @@ class Simulation:
             return targets
         is_outside = (self.market.rows[times] >= 0) & ~self.universe[times]
         return np.where(is_outside & np.isnan(targets) & np.expand_dims(due, -1), 0.0, targets)
-
-    def _preview(self, time_index: int, targets: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return two arrays by symbol: the portfolio weight per unit of a policy's target, and the weights for
-        `targets`.
-
-        The second is cut to the position limits, and nothing is traded. A NaN target leaves the symbol at its current
-        weight, which `kept` gives.
-        """
-        per_target = np.empty(self.symbols_shape)
-        limited = np.empty(self.symbols_shape)
-        preview = preview_kernel(self.variant)
-        preview(self.market, int(time_index), np.array(targets, float), np.array(kept, float), per_target, limited)
-        return per_target, limited
 
     def scaled_on(self, period: Period) -> Self:
         """Return this simulation with all its features scaled by statistics that are fitted on this period alone."""
@@ -438,9 +385,7 @@ class Simulation:
             checks.check_prices(self.panel, self.settings, rows)
         skipped = [name for symbol, name in enumerate(self.panel.symbols) if symbol not in usable]
         if skipped and not quiet:
-            names = ", ".join(skipped[:MAX_SYMBOLS_NAMED])
-            if len(skipped) > MAX_SYMBOLS_NAMED:
-                names += f" and {len(skipped) - MAX_SYMBOLS_NAMED} more"
+            names = format_list(skipped, MAX_SYMBOLS_NAMED)
             left_out_of = f"the {purpose} period" if purpose else "these dates"
             notify(f"Left {names} out of {left_out_of}: too few bars there.")
         return usable
@@ -449,12 +394,6 @@ class Simulation:
         """Raise an `InputError` if a portfolio's limits cannot be met together with these symbols."""
         if self.market.limits:
             checks.check_limits(self.settings, self.market.rules["min_weight"], self.members)
-
-    def warn_of_empty_universe(self, time_index: int) -> None:
-        """Warn if a decision at this close would sell everything, because no symbol is in the universe."""
-        if self.universe is not None and not self.universe[time_index].any():
-            cause = f"{self.settings.universe!r} is true" if self.settings.universe else "there is volume"
-            notify(f"The universe is empty at the latest bar, so nothing may be held. Check that {cause} there.")
 
     def _too_few_bars(self, where: str) -> InputError:
         """Return the error for a period with too few bars to trade. `where` is a phrase that names the period.
@@ -469,22 +408,6 @@ class Simulation:
         if warm_up:
             needs = f"{warm_up:,} to warm up the features and {needs}"
         return InputError(f"Too few bars: found {max(np.diff(bounds)):,}, and a symbol needs {needs}.")
-
-    def warn_of_halts(self, usable: dict[int, range]) -> None:
-        """Warn the user if any of these rows is a trading halt: a bar with no volume and no change of price.
-
-        `usable` has each symbol's range of rows. During a halt, orders and stops wait for the next real price.
-        """
-        halted = self.panel.halted
-        halts = np.concatenate(
-            [rows.start + np.flatnonzero(halted[rows.start : rows.stop]) for rows in usable.values()]
-        )
-        if self.settings.halts and len(halts):
-            count = "1 bar is a halt" if len(halts) == 1 else f"{len(halts):,} bars are halts"
-            notify(
-                f"{count}, with no volume and no change of price, starting with {self.panel.describe_row(halts[0])}. "
-                "Orders and stops wait for the next real price; --no-halts lets them fill."
-            )
 
     def time_indices(self, usable: dict[int, range]) -> range:
         """Return the range of indices into the portfolio's shared timeline that covers every symbol's `usable` rows."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tradesim.engine.checks import warn_of_default_fee
+from tradesim.engine.notices import warn_of_halts
 from tradesim.engine.settings import EnvSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, notify
@@ -53,5 +54,5 @@ def prepare_episodes(bars: Source | Episodes, keywords: dict[str, Any], portfoli
     simulation = Simulation.observed(read_with_features(bars, settings), settings)
     usable = simulation.require(period)
     warn_of_default_fee(simulation.panel, settings)
-    simulation.warn_of_halts(usable)
+    warn_of_halts(simulation, usable)
     return Episodes(simulation, simulation.spans(usable))

@@ -15,6 +15,7 @@ from tradesim.backtesting.weights import Weights, WeightsFunction, is_by_symbol,
 from tradesim.config import shows_settings
 from tradesim.engine.checks import warn_of_blank_membership, warn_of_default_fee
 from tradesim.engine.limit_settings import split_weights
+from tradesim.engine.notices import warn_of_halts
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError, grouping_notices, notify, suggest
 from tradesim.evaluation.call import BacktestCall
@@ -83,7 +84,7 @@ def backtest_with(bars: Source, policy: Any, settings: dict[str, Any]) -> Backte
         usable = simulation.require(period)
         warn_of_default_fee(simulation.panel, simulation.settings)
         warn_of_blank_membership(simulation.panel, simulation.settings)
-        simulation.warn_of_halts(usable)
+        warn_of_halts(simulation, usable)
         if isinstance(actor, Policy):
             warn_of_misuse(actor, simulation.panel, usable)
         assert isinstance(simulation.settings, BacktestSettings)

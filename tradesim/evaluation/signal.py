@@ -12,6 +12,8 @@ from tradesim.backtesting.run import decide
 from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.engine.checks import check_universe, warn_of_blank_membership
 from tradesim.engine.conditions import leverage
+from tradesim.engine.notices import warn_of_empty_universe
+from tradesim.engine.previews import limited_weights
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.sizing import changes_target
 from tradesim.errors import InputError, format_list, notify
@@ -86,8 +88,8 @@ class LatestBars:
         if np.isnan(decision).all():
             rebalance = self.simulation.settings.rebalance
             notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
-        self.simulation.warn_of_empty_universe(record.rows[-1])
-        return self.simulation.limited_weights(record.rows[-1], decision, held, scale=record.vol_scale).weights
+        warn_of_empty_universe(self.simulation, record.rows[-1])
+        return limited_weights(self.simulation, record.rows[-1], decision, held, scale=record.vol_scale).weights
 
     def stale_symbols(self) -> list[str]:
         """Return the symbols whose bars are out of date, and warn of them."""

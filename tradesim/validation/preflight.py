@@ -7,6 +7,7 @@ from tradesim.backtesting.notices import warn_of_problems
 from tradesim.backtesting.run import run_actor
 from tradesim.backtesting.spans import account_spans
 from tradesim.engine.checks import warn_of_blank_membership, warn_of_default_fee
+from tradesim.engine.notices import warn_of_halts
 from tradesim.engine.settings import EnvSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import grouping_notices
@@ -26,7 +27,7 @@ def warn_of_data_problems(simulation: Simulation, settings: EnvSettings, inherit
     usable = simulation.require(Period.from_settings(settings), quiet=True)
     warn_of_default_fee(simulation.panel, settings)
     warn_of_blank_membership(simulation.panel, settings)
-    simulation.warn_of_halts(usable)
+    warn_of_halts(simulation, usable)
     if settings.features is None and settings.feature_fn is None and not inherits_features:
         warn_of_unobserved_columns(simulation.panel, settings.universe)
     warn_of_leaks(simulation, usable)

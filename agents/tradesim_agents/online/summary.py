@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting import Record, warn_of_problems
+from tradesim.engine import warn_of_halts
 from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation import Comparison, Provenance, build_report, build_result, record_try, write_result
 from tradesim.market import STDIN, Panel, Period, Source, describe_source, stamps
@@ -104,7 +105,7 @@ def _read_records(runner: Runner) -> list[Record]:
         return []
     actor = policy or code.checked_strategy(spans[0].simulation)
     records = journal.read_records(runner.registry, runner.state, spans, actor)
-    spans[0].simulation.warn_of_halts({leg.symbol: leg.rows for span in spans for leg in span.leg_spans()})
+    warn_of_halts(spans[0].simulation, {leg.symbol: leg.rows for span in spans for leg in span.leg_spans()})
     warn_of_problems(records)
     return records
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.bars import bars_of, several
 from tradesim import backtest
+from tradesim.engine.previews import limited_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
@@ -17,6 +18,6 @@ def test_legs_that_are_kept_leave_less_of_max_gross_for_the_others():
     result = backtest(bars, table, portfolio=True, fee_bps=0, max_weight=0.7)
     held = result.weights.to_numpy()
 
-    shown = result.records[0].simulation.limited_weights(1, table.to_numpy()[1], held[1]).weights
+    shown = limited_weights(result.records[0].simulation, 1, table.to_numpy()[1], held[1]).weights
     assert shown == pytest.approx([np.nan, 0.42, -0.18], nan_ok=True)
     assert held[2] == pytest.approx([0.4, 0.42, -0.18])

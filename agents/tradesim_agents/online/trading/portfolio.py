@@ -7,7 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from tradesim.backtesting import AccountSpan, account_span
-from tradesim.engine import ACCOUNT_WIDTH, LEG_FIELDS, Simulation, legs_of, load_account, record_type, scale_column
+from tradesim.engine import (
+    ACCOUNT_WIDTH,
+    LEG_FIELDS,
+    Simulation,
+    legs_of,
+    load_account,
+    record_type,
+    scale_column,
+    warn_of_empty_universe,
+)
 from tradesim.errors import format_list, notify
 from tradesim.market import (
     MIN_DAILY_NS,
@@ -189,7 +198,7 @@ class PortfolioTrading(Trading):
         layout = self._layout()
         simulation = simulate(panel, self.market, layout, self.open_ended)
         simulation.check_limits()  # A feed's symbols are not known until their bars come.
-        simulation.warn_of_empty_universe(-1)
+        warn_of_empty_universe(simulation, -1)
 
         # A symbol that has long been silent was last compared with bars that the others' slices no longer reach.
         features = simulation.market.features.copy()

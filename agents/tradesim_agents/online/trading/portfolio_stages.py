@@ -14,9 +14,11 @@ from tradesim.engine import (
     Simulation,
     Variant,
     legs_of,
+    limited_weights,
     load_account,
     observe_legs,
     scale_column,
+    weight_per_target,
 )
 from tradesim.policies import Policy
 from tradesim_agents.online.broker import fill_portfolio_on_paper
@@ -81,7 +83,7 @@ class Context:
     def weight_per_target(self, time_index: int) -> np.ndarray:
         """Return each symbol's portfolio weight for a target position of 1, or 0 if the symbol cannot be held."""
         if time_index not in self._weights_per_target:
-            self._weights_per_target = {time_index: self.simulation.weight_per_target(time_index)}
+            self._weights_per_target = {time_index: weight_per_target(self.simulation, time_index)}
         return self._weights_per_target[time_index]
 
     def as_targets(self, time_index: int, weights: np.ndarray) -> np.ndarray:
@@ -113,7 +115,7 @@ class Context:
         held = self.held_weights(time_index, ledger)
         pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
         scale = ledger[scale_column(self.symbols)] if self.simulation.market.limits else 0.0
-        return simulation.limited_weights(time_index, targets, held, pending, scale)
+        return limited_weights(simulation, time_index, targets, held, pending, scale)
 
     @cached_property
     def _without_portfolio_vol(self) -> Simulation:
