@@ -260,3 +260,22 @@ def test_stages_and_rollbacks_move_the_real_position(folder, tmp_path):
         assert weight_after_a_bar() == pytest.approx(1, abs=0.05)
         manage.rollback(folder, None, "")
         assert weight_after_a_bar() == 0
+
+
+def test_orders_go_on_while_a_policy_is_retrained_and_tested(folder, tmp_path):
+    learning = {"frozen": False, "retrain.every_bars": 12, "retrain.steps": 2048, "gate.bars": 10}
+    policy = momentum_policy(tmp_path / "policy")
+    with venue_for("bybit", market_bars("bybit", 330, symbols=1)) as venue:
+        open_bar(venue, 300)
+        with live(venue, policy, folder, learning, history_bars=300) as follower:
+            retraining = follower.runner.retraining
+            trade_bars(follower, venue, 15)
+            assert retraining.background.has_started
+            orders_before = len(sent(venue))
+            trade_bars(follower, venue, 10)
+            assert len(sent(venue)) > orders_before
+
+            retraining.wait([])
+            trade_bars(follower, venue, 2)
+            outcomes = {event["kind"] for event in follower.runner.registry.events()}
+    assert outcomes & {"passed", "rejected"}
