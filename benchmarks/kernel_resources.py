@@ -121,7 +121,7 @@ def main(word=""):
     for name, compile_kernel in kernels().items():
         if word not in name:
             continue
-        compiled = next(iter(compile_kernel().overloads.values()))
+        *_, compiled = compile_kernel().overloads.values()  # with limits, a kernel is compiled again
         for architecture, capability in ARCHITECTURES.items():
             used = assemble(compiled.library.get_asm_str(capability), architecture)
             print(f"| {name} | {architecture} | {' | '.join(map(str, used))} |", flush=True)

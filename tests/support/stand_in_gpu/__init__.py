@@ -42,7 +42,10 @@ def is_installed():
 
 def install(runs_kernels=True):
     """Make the stand-in this process's GPU. Unless `runs_kernels` is true, a launch does nothing."""
+    from numba.cuda.cudadrv.driver import driver as numba_driver
+
     driver.library()
+    numba_driver.__init__()  # it looked for a driver when it was imported
     _cache_kernels_apart()
     _give_nvvm_fewer_copies()
     if runs_kernels:

@@ -11,6 +11,7 @@ from tests.support.learners import WITH_FORECAST, make_trainer
 from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim_agents.learners import dqn, ppo
 from tradesim_agents.learners.dqn import Dqn
+from tradesim_agents.learners.fused import probe
 from tradesim_agents.learners.fused.probe import find_mismatch, with_gradient
 from tradesim_agents.learners.grpo import Grpo
 from tradesim_agents.learners.ppo import Ppo
@@ -215,3 +216,16 @@ def test_a_run_that_falls_back_equals_one_with_the_accelerator_switched_off(monk
     fallen_back.advance()
     switched_off.advance()
     np.testing.assert_equal(fallen_back.learner.state(), switched_off.learner.state())
+
+
+def test_the_check_switches_tf32_off_while_it_runs():
+    matmul = torch.backends.cuda.matmul
+    switch, tf32 = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+    before = getattr(matmul, switch)
+    setattr(matmul, switch, tf32)
+    try:
+        with probe._full_precision():
+            assert getattr(matmul, switch) != tf32
+        assert getattr(matmul, switch) == tf32
+    finally:
+        setattr(matmul, switch, before)
