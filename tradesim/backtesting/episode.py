@@ -25,7 +25,7 @@ from tradesim.backtesting.totals import RunningTotals
 from tradesim.compiler.jit import compiled
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.custom_reward import not_finite
-from tradesim.engine.ledger import LEDGER_FIELDS, open_ledger, scale_column, store_single
+from tradesim.engine.ledger import LEDGER_FIELDS, NO_VOL_STATE, VolState, load_vol_state, open_ledger, store_single
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.reward import sum_rewards
@@ -171,7 +171,7 @@ class Episode(ABC):
             unfilled_orders=int(progress["unfilled_orders"]),
             partial_fills=int(progress["partial_fills"]),
             limits_acted=buffers.limits_acted,
-            vol_scale=self._vol_scale(),
+            vol_state=self._vol_state(),
             actor=self._actor,
             in_sample=self._in_sample,
             causality=self._causality,
@@ -199,9 +199,9 @@ class Episode(ABC):
             progress=np.zeros(1, _PROGRESS_DTYPE),
         )
 
-    def _vol_scale(self) -> float:
-        """Return the factor that `portfolio_vol` last applied to the targets, or 0 if it has not."""
-        return 0.0
+    def _vol_state(self) -> VolState:
+        """Return what `portfolio_vol` remembers of the account."""
+        return NO_VOL_STATE
 
     def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
         """Return the actor's plan for the bars from `start` to before `stop`, or for the first of them."""
@@ -331,8 +331,8 @@ class PortfolioEpisode(Episode):
         open_ledger(opening_account(self.span.rules.cash), ledger)
         return ledger
 
-    def _vol_scale(self) -> float:
-        return float(self._ledger[scale_column(self._legs)]) if self.span.simulation.market.limits else 0.0
+    def _vol_state(self) -> VolState:
+        return load_vol_state(self._ledger, self._legs) if self.span.simulation.market.limits else NO_VOL_STATE
 
     def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
         """Return the actor's plan, with a sale at each rebalance of any symbol outside the universe."""

@@ -9,6 +9,7 @@ import numpy as np
 from tradesim.backtesting.legs import AccountArrays, LegRecord
 from tradesim.backtesting.spans import AccountSpan
 from tradesim.backtesting.totals import RunningTotals, Totals
+from tradesim.engine.ledger import NO_VOL_STATE, VolState
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Limit
 from tradesim.market.periods import Period
@@ -38,7 +39,7 @@ class Record:
         unfilled_orders: int = 0,
         partial_fills: int = 0,
         limits_acted: np.ndarray | None = None,
-        vol_scale: float = 0.0,
+        vol_state: VolState = NO_VOL_STATE,
         actor: Actor | None = None,
         in_sample: bool = False,
         causality: Causality | None = None,
@@ -53,7 +54,7 @@ class Record:
         self.unfilled_orders = unfilled_orders  # orders of which nothing filled
         self.partial_fills = partial_fills
         self.limits_acted = limits_acted  # the `Limit` bits of each of a portfolio's decisions; None if not recorded
-        self.vol_scale = vol_scale  # the factor that `portfolio_vol` last applied to the targets, or 0
+        self.vol_state = vol_state  # what `portfolio_vol` remembers at the last close
         self.actor = actor  # the last to decide; None if the decisions were given as an array
         self.in_sample = in_sample  # whether any actor had learned from the dates that it traded
         self.causality = causality  # the worst finding about the strategies that decided; None if no `Strategy` did

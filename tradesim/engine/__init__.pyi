@@ -24,10 +24,13 @@ from .devices import select_device as select_device
 from .ledger import ACCOUNT_WIDTH as ACCOUNT_WIDTH
 from .ledger import LEDGER_FIELDS as LEDGER_FIELDS
 from .ledger import LEG_FIELDS as LEG_FIELDS
+from .ledger import NO_VOL_STATE as NO_VOL_STATE
+from .ledger import VOL_STATE_WIDTH as VOL_STATE_WIDTH
 from .ledger import legs_of as legs_of
 from .ledger import load_account as load_account
 from .ledger import load_position as load_position
 from .ledger import load_single as load_single
+from .ledger import load_vol_state as load_vol_state
 from .ledger import open_ledger as open_ledger
 from .ledger import scale_column as scale_column
 from .ledger import store_single as store_single

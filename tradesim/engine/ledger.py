@@ -22,6 +22,17 @@ class LegState(NamedTuple):
     pending_weight: float  # the weight of an order that waits for the symbol's next open; NaN if there is none
 
 
+class VolState(NamedTuple):
+    """What `portfolio_vol` remembers of an account. Every field starts at 0."""
+
+    scale: float  # the factor that it last applied to the targets
+    surprises: float  # the fading sum of the squared returns, each over the yearly variance that was aimed at
+    years: float  # the fading sum of those returns' lengths, which `surprises` would equal if the aim were met
+
+
+NO_VOL_STATE = VolState(0.0, 0.0, 0.0)
+VOL_STATE_WIDTH = len(VolState._fields)
+
 # The columns of a single-symbol ledger, by the names that checkpoints and registries store them under.
 _STORED_NAMES = {"worst_drawdown": "deepest"}
 LEDGER_FIELDS = tuple(_STORED_NAMES.get(name, name) for name in Account._fields + Position._fields)
@@ -40,7 +51,7 @@ def ledger_width(symbols: int | None = None, has_limits: bool = False) -> int:
     """Return how many floats store an account: a portfolio of `symbols` symbols, or a single-symbol one if None."""
     if symbols is None:
         return len(LEDGER_FIELDS)
-    return scale_column(symbols) + (1 + len(Worksheet._fields) * symbols if has_limits else 0)
+    return scale_column(symbols) + (VOL_STATE_WIDTH + len(Worksheet._fields) * symbols if has_limits else 0)
 
 
 def legs_of(ledger: Array, symbols: int) -> Array:
@@ -50,14 +61,28 @@ def legs_of(ledger: Array, symbols: int) -> Array:
 
 @rule
 def scale_column(symbols: int) -> int:
-    """Return where a portfolio with limits stores the factor that `portfolio_vol` last applied, which is 0 at first."""
+    """Return where a portfolio with limits stores its `VolState`, whose first field is the scale."""
     return ACCOUNT_WIDTH + symbols * _LEG_WIDTH
+
+
+@rule
+def load_vol_state(ledger: Array, symbols: int) -> VolState:
+    """Return the `VolState` from the state array of a portfolio with limits."""
+    start = index(scale_column(symbols))
+    return VolState(ledger[start], ledger[start + 1], ledger[start + 2])
+
+
+@rule
+def store_vol_state(state: VolState, ledger: Array, symbols: int) -> None:
+    """Write the `VolState` into the state array of a portfolio with limits."""
+    for column, value in enumerate(state[:]):
+        ledger[index(scale_column(symbols) + column)] = value
 
 
 @rule
 def worksheet_of(ledger: Array, symbols: int) -> Worksheet:
     """Return views of the working space in the state array of a portfolio with limits."""
-    space = ledger[scale_column(symbols) + 1 :]
+    space = ledger[scale_column(symbols) + VOL_STATE_WIDTH :]
     return Worksheet(
         space[:symbols],
         space[symbols : 2 * symbols],

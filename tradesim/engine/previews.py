@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tradesim.engine.ledger import NO_VOL_STATE, VolState
 from tradesim.engine.portfolio.preview import limits_kernel, preview_kernel
 from tradesim.engine.simulation import Simulation
 from tradesim.engine.types import Worksheet
@@ -32,22 +33,22 @@ def limited_weights(
     targets: np.ndarray,
     held: np.ndarray,
     pending: np.ndarray | None = None,
-    scale: float = 0.0,
+    state: VolState = NO_VOL_STATE,
 ) -> Preview:
     """Return the weights that a policy's `targets` would order at this close, within all the portfolio's limits.
 
-    `held` has the weights at this close, and `pending` those of any waiting orders, with NaN for none. `scale` is
-    the factor that `portfolio_vol` last applied, or 0. A NaN target means no trade. No later bar is needed.
+    `held` has the weights at this close, and `pending` those of any waiting orders, with NaN for none. `state` is
+    what `portfolio_vol` remembers of the account. A NaN target means no trade. No later bar is needed.
     """
     kept = held if pending is None else np.where(np.isnan(pending), held, pending)
     if not simulation.market.limits or np.isnan(targets).all():
         _, limited = _preview(simulation, time_index, targets, kept)
-        return Preview(limited, scale)
+        return Preview(limited, state.scale)
     sheet = Worksheet(*np.zeros((len(Worksheet._fields), len(held))))
     sheet.held[:] = held
     sheet.fixed[:] = kept
     scale = limits_kernel(simulation.variant)(
-        simulation.market, int(time_index), np.array(targets, float), float(scale), sheet
+        simulation.market, int(time_index), np.array(targets, float), state, sheet
     )
     return Preview(np.where(simulation.market.rows[time_index] < 0, 0.0, sheet.wanted), scale)
 

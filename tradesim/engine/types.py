@@ -154,6 +154,7 @@ class Limits(NamedTuple):
     rules: Array  # (1,) LimitRules
     members: Array  # (times, symbols) bool: whether the symbol can be held and is in the universe
     betas: Array  # (times, symbols) float32: each symbol's beta to the benchmark; needed only for `max_beta`
+    years: Array  # (times,) float64: the time since the previous close
 
 
 class Limit(IntEnum):

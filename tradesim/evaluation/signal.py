@@ -89,7 +89,7 @@ class LatestBars:
             rebalance = self.simulation.settings.rebalance
             notify(f"The last bar is no rebalance (rebalance = {rebalance}), so nothing is to be traded.")
         warn_of_empty_universe(self.simulation, record.rows[-1])
-        return limited_weights(self.simulation, record.rows[-1], decision, held, scale=record.vol_scale).weights
+        return limited_weights(self.simulation, record.rows[-1], decision, held, state=record.vol_state).weights
 
     def stale_symbols(self) -> list[str]:
         """Return the symbols whose bars are out of date, and warn of them."""

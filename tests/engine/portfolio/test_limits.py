@@ -201,6 +201,24 @@ def test_portfolio_vol_scales_up_and_down_to_its_target(size):
     assert np.count_nonzero(np.abs(np.diff(after[60:, 0])) > 1e-9) < 30  # The scale seldom changes.
 
 
+def test_portfolio_vol_corrects_for_risk_that_the_model_cannot_see():
+    """Two symbols are uncorrelated on the whole, but the policy knows the days on which they move together."""
+    random = np.random.default_rng(0)
+    together = random.choice([-1.0, 1.0], 1500)
+    moves = random.normal(0, 0.01, 1500)
+    closes = 100 * np.exp(np.cumsum([moves, together * moves], axis=1))
+    times = pd.date_range("2015", periods=1500, tz="UTC")
+    bars = pd.concat(
+        pd.DataFrame({"timestamp": times, "symbol": name, "open": np.r_[100, close[:-1]], "close": close})
+        for name, close in zip("AB", closes, strict=True)
+    )
+    bars = bars.assign(high=bars[["open", "close"]].max(axis=1), low=bars[["open", "close"]].min(axis=1))
+    weights = pd.DataFrame({"A": 1.0, "B": np.roll(together, -1)}, times)
+    result = portfolio(bars, weights, portfolio_vol=0.1, max_gross=5, **FREE)
+    # Without the correction it would be 14%.
+    assert result.equity[500:].pct_change().std() * 365**0.5 == pytest.approx(0.105, abs=0.01)
+
+
 def test_portfolio_vol_gives_way_to_max_gross_and_leaves_dust_small():
     with pytest.warns(Notice, match="could not reach portfolio_vol = 0.9. Raise max_gross"):
         after, _ = ordered_weights(portfolio(BARS, "equal-weight", portfolio_vol=0.9, **FREE))

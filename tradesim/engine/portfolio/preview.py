@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from tradesim.compiler.jit import compiled
+from tradesim.engine.ledger import VolState
 from tradesim.engine.portfolio.limits.stage import limit_weights
 from tradesim.engine.portfolio.weights import clip_weight, gross_scale, weight_of_target
 from tradesim.engine.types import Array, Market, Variant, Worksheet
@@ -50,9 +51,9 @@ def limits_kernel(variant: Variant) -> Any:
     """Return the kernel that turns targets into weights under limits on the whole portfolio, as the step does."""
 
     @compiled(variant, _nrt=False)
-    def preview_limits(market: Market, time_index: int, targets: Array, last_scale: float, sheet: Worksheet) -> float:
+    def preview_limits(market: Market, time_index: int, targets: Array, state: VolState, sheet: Worksheet) -> float:
         """Write the weights to order into `sheet.wanted`, and return the factor that `portfolio_vol` applied."""
-        _, scale = limit_weights(variant, market, time_index, targets, last_scale, sheet)
+        _, scale = limit_weights(variant, market, time_index, targets, state, sheet)
         return scale
 
     return preview_limits

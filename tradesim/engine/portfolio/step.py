@@ -15,6 +15,7 @@ from tradesim.engine.exits import breaches_drawdown_limit
 from tradesim.engine.ledger import LegState, load_account, load_leg_state, load_position, store_account, store_leg
 from tradesim.engine.legs import exit_order, new_leg, rules_of, value_at, with_position, with_reason, with_segment
 from tradesim.engine.portfolio.headroom import Headroom, execute_within, headroom_for_purchases
+from tradesim.engine.portfolio.limits.overshoot import track_overshoot
 from tradesim.engine.portfolio.limits.stage import is_member, order_within_limits
 from tradesim.engine.portfolio.opening import Opening, assess_opening, carry_to_open, liquidation_reason, value_at_close
 from tradesim.engine.portfolio.sizing import LEG_COLLATERAL, leg_with_order, size_to_weight
@@ -116,6 +117,7 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         after = mark_account(variant, before, cash, equity, opening.mean_vol)
         wait_for_team()
         store_account(after, ledger)
+        track_overshoot(market.limits, time_index, market.rules.size, before.equity, equity, ledger)
         terminated = breaches_drawdown_limit(equity, before.peak, market.rules[0])
         scores = (0.0, score)
         transition = Transition(before, after, scores, opening.mean_vol, is_last, terminated, activity, net_weight)

@@ -10,6 +10,7 @@ from tradesim.backtesting import AccountSpan, account_span
 from tradesim.engine import (
     ACCOUNT_WIDTH,
     LEG_FIELDS,
+    VOL_STATE_WIDTH,
     Simulation,
     legs_of,
     load_account,
@@ -317,8 +318,9 @@ class PortfolioTrading(Trading):
         symbols = np.searchsorted(state.symbols, simulation.panel.symbols)
         legs = state.accounts.legs[symbols]
         ledgers = np.tile(simulation.new_ledger(), (1, HOLDERS, 1))
-        # The factor that `portfolio_vol` last applied is stored straight after the account's own fields.
-        account_columns = [*range(ACCOUNT_WIDTH)] + ([scale_column(len(symbols))] if simulation.market.limits else [])
+        # What `portfolio_vol` remembers is stored straight after the account's own fields.
+        vol_columns = scale_column(len(symbols)) + np.arange(VOL_STATE_WIDTH if simulation.market.limits else 0)
+        account_columns = [*range(ACCOUNT_WIDTH), *vol_columns]
         stored_columns = slice(len(account_columns))
         ledgers[..., account_columns] = state.accounts.ledgers[..., stored_columns]
         for holder in range(HOLDERS):

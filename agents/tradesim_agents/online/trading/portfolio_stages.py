@@ -9,6 +9,7 @@ import numpy as np
 from tradesim.compiler import compiled
 from tradesim.engine import (
     LEG_FIELDS,
+    NO_VOL_STATE,
     Market,
     Preview,
     Simulation,
@@ -16,6 +17,7 @@ from tradesim.engine import (
     legs_of,
     limited_weights,
     load_account,
+    load_vol_state,
     observe_legs,
     scale_column,
     weight_per_target,
@@ -114,8 +116,8 @@ class Context:
         simulation = self._without_portfolio_vol if is_sized else self.simulation
         held = self.held_weights(time_index, ledger)
         pending = legs_of(ledger, self.symbols)[:, _PENDING_WEIGHT]
-        scale = ledger[scale_column(self.symbols)] if self.simulation.market.limits else 0.0
-        return limited_weights(simulation, time_index, targets, held, pending, scale)
+        state = load_vol_state(ledger, self.symbols) if self.simulation.market.limits else NO_VOL_STATE
+        return limited_weights(simulation, time_index, targets, held, pending, state)
 
     @cached_property
     def _without_portfolio_vol(self) -> Simulation:

@@ -7,6 +7,7 @@ import numpy as np
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.types import LimitRules, Limits, record_type
 from tradesim.market.panel import Panel
+from tradesim.market.periods import YEAR_NS
 from tradesim.market.risk.model import RiskModel
 from tradesim.market.universe import universe_table
 
@@ -41,7 +42,9 @@ def pack_limits(
         betas = NO_BETAS
     elif betas is None:
         betas = risk.betas(benchmark_weights(panel, settings, members)).astype(np.float32)
-    return Limits(np.array([rules], record_type(LimitRules)), members, betas)
+    times = panel.calendar.times
+    years = np.diff(times, prepend=times[0]) / YEAR_NS
+    return Limits(np.array([rules], record_type(LimitRules)), members, betas, years)
 
 
 def benchmark_weights(panel: Panel, settings: MarketSettings, members: np.ndarray) -> np.ndarray:

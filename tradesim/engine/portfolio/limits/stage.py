@@ -9,9 +9,11 @@ import math
 from tradesim.compiler.jit import index, rule, subroutine
 from tradesim.engine.conditions import uses_limits
 from tradesim.engine.ledger import (
+    VolState,
     load_account,
     load_leg_state,
     load_position,
+    load_vol_state,
     scale_column,
     store_pending_weight,
     worksheet_of,
@@ -28,7 +30,7 @@ from tradesim.engine.types import Array, Limit, Limits, Market, Reason, Variant,
 
 @subroutine
 def limit_weights(
-    variant: Variant, market: Market, time_index: int, targets: Array, last_scale: float, sheet: Worksheet
+    variant: Variant, market: Market, time_index: int, targets: Array, state: VolState, sheet: Worksheet
 ) -> tuple[int, float]:
     """Write the weight to order in each symbol into `sheet.wanted`, or NaN if there is no order. No later bar is read.
 
@@ -58,9 +60,9 @@ def limit_weights(
     leaves_universe = team_any(leaves_universe)
 
     limits = market.limits.rules[0]
-    scale = last_scale
+    scale = state.scale
     if limits.portfolio_vol > 0.0:
-        acted, scale = fit_volatility(market, time_index, wanted, last_scale, fixed, free)
+        acted, scale = fit_volatility(market, time_index, wanted, state, fixed, free)
     else:
         acted, _ = fit_exposures(market, time_index, wanted, 1.0, fixed, free)
     if acted & (Limit.MAX_NET | Limit.MAX_BETA) and gross_of(market, free) <= ROUNDING < wanted_gross:
@@ -97,13 +99,13 @@ def order_within_limits(
 
     sheet = worksheet_of(ledger, market.rules.size)
     _read_positions(variant, market, time_index, opening, ledger, sheet)
-    column = scale_column(market.rules.size)
-    acted, scale = limit_weights(variant, market, time_index, targets, ledger[column], sheet)
+    state = load_vol_state(ledger, market.rules.size)
+    acted, scale = limit_weights(variant, market, time_index, targets, state, sheet)
     for symbol in own_symbols(market.rules.size):
         if not (limits.members[time_index, symbol] and math.isnan(targets[symbol])):
             store_pending_weight(sheet.wanted[symbol], ledger, symbol)
     wait_for_team()
-    ledger[column] = scale
+    ledger[scale_column(market.rules.size)] = scale
     return False, acted
 
 

@@ -3,7 +3,9 @@
 import math
 
 from tradesim.compiler.jit import index, rule
+from tradesim.engine.ledger import VolState
 from tradesim.engine.portfolio.limits.exposure import fit_exposures, gross_of, scale_sides
+from tradesim.engine.portfolio.limits.overshoot import aimed_volatility
 from tradesim.engine.portfolio.weights import ROUNDING
 from tradesim.engine.team import own_symbols, team_sum
 from tradesim.engine.types import Array, Limit, Market
@@ -17,13 +19,15 @@ SHORTFALL = 1.1  # The volatility counts as below its target if the weights coul
 
 @rule
 def fit_volatility(
-    market: Market, time_index: int, wanted: Array, last_scale: float, fixed: Array, free: Array
+    market: Market, time_index: int, wanted: Array, state: VolState, fixed: Array, free: Array
 ) -> tuple[int, float]:
     """Write into `free` the `wanted` weights, less their `fixed` parts, scaled to `portfolio_vol` within the limits.
 
-    Return the `Limit` bits of the limits that acted, and the ratio of the new weights to the wanted ones. `last_scale`
+    Return the `Limit` bits of the limits that acted, and the ratio of the new weights to the wanted ones. `state.scale`
     is that ratio at the previous rebalance, or 0 if there has been none.
     """
+    last_scale = state.scale
+    target = aimed_volatility(market.limits.rules[0].portfolio_vol, state)
     for symbol in own_symbols(market.rules.size):
         free[symbol] = 0.0 if math.isnan(wanted[symbol]) else wanted[symbol]
     fixed_gross = gross_of(market, fixed)
@@ -35,7 +39,7 @@ def fit_volatility(
     vol_room = 1.0  # the factor by which the free weights could grow before they reach `portfolio_vol`
     gross_room = 1.0  # and before they reach `max_gross`
     for attempt in range(MAX_ROUNDS + 1):
-        vol_room = _volatility_room(market, time_index, fixed, free)
+        vol_room = _volatility_room(market, time_index, target, fixed, free)
         gross = gross_of(market, free)
         gross_room = gross_allowed / gross if gross > ROUNDING else 1.0
         growth = shrinkage * min(vol_room, gross_room)
@@ -83,8 +87,8 @@ def _applied_scale(market: Market, wanted: Array, fixed: Array, free: Array) -> 
 
 
 @rule
-def _volatility_room(market: Market, time_index: int, fixed: Array, free: Array) -> float:
-    """Return the factor on the `free` weights that gives them, with the `fixed` ones, the volatility `portfolio_vol`.
+def _volatility_room(market: Market, time_index: int, target: float, fixed: Array, free: Array) -> float:
+    """Return the factor on the `free` weights that gives them, with the `fixed` ones, the `target` volatility.
 
     If no factor gives so little, return the one that gives the least. If there are no free weights, return 1.
     """
@@ -118,6 +122,5 @@ def _volatility_room(market: Market, time_index: int, fixed: Array, free: Array)
         return 1.0
 
     # The variance is a quadratic in the factor, and this is its larger root.
-    target = market.limits.rules[0].portfolio_vol
     discriminant = covariance * covariance + free_variance * (target * target - fixed_variance)
     return max((math.sqrt(max(discriminant, 0.0)) - covariance) / free_variance, 0.0)
