@@ -54,12 +54,12 @@ def test_a_symbol_named_as_the_total_stays_apart_from_it():
 
 
 def test_a_save_that_fails_leaves_the_earlier_backtest_whole(tmp_path, monkeypatch):
-    def full(table, path):
+    def full(*_):
         raise OSError(28, "No space left on device")
 
     backtest(random_bars()).save(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(results, "to_parquet", full)
+    monkeypatch.setattr(results, "parts_to_parquet", full)
     with pytest.raises(InputError, match="No space"):
         backtest(random_bars(), "momentum").save(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
