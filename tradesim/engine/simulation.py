@@ -1,4 +1,4 @@
-"""`Simulation`: bars and settings prepared for the simulator, with their features and their tradable date ranges."""
+"""`Simulation`: bars, features and settings, packed for the simulator."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tradesim.engine import broker_terms, checks, packing
+from tradesim.engine import broker_terms, checks, packing, ranges
 from tradesim.engine.accounting import opening_account
 from tradesim.engine.ledger import ledger_width, open_ledger
 from tradesim.engine.portfolio import weights
@@ -14,9 +14,8 @@ from tradesim.engine.portfolio.limits.packing import pack_limits, universe_of
 from tradesim.engine.reward import TERM_COUNT, term_planes
 from tradesim.engine.reward_settings import RewardSettings
 from tradesim.engine.settings import MarketSettings
-from tradesim.engine.types import Group, Market, Span, Variant, map_arrays, record_type
+from tradesim.engine.types import Group, Market, Variant, map_arrays
 from tradesim.engine.variants import variant_of
-from tradesim.errors import InputError, format_list, notify
 from tradesim.market import features
 from tradesim.market.feature_tables import Scaling, join_columns
 from tradesim.market.features import NO_FORECAST, Layout
@@ -25,10 +24,6 @@ from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
 from tradesim.market.risk.estimate import risk_model
 from tradesim.market.risk.model import RiskModel
-
-EVERYTHING = Period()
-MIN_BARS = 2  # one step goes from a close to the next
-MAX_SYMBOLS_NAMED = 10  # in a notice
 
 
 def layout_for(panel: Panel, settings: MarketSettings) -> Layout:
@@ -356,65 +351,27 @@ class Simulation:
     def _with_arrays(self, **arrays: Any) -> Self:
         return replace(self, market=self.market._replace(**arrays))
 
-    def usable(self, period: Period = EVERYTHING) -> dict[int, range]:
+    def usable(self, period: Period = ranges.EVERYTHING) -> dict[int, range]:
         """Return each symbol's range of tradable rows in the period: those after its features have warmed up.
 
         A symbol with fewer than two such rows is left out.
         """
-        usable = {}
-        for symbol, ready in enumerate(self.ready):
-            in_period = self.panel.rows(symbol, period)
-            rows = range(max(in_period.start, ready), in_period.stop)
-            if len(rows) >= MIN_BARS:
-                usable[symbol] = rows
-        return usable
+        return ranges.usable_rows(self.panel, self.ready, period)
 
-    def require(self, period: Period = EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
+    def require(self, period: Period = ranges.EVERYTHING, purpose: str = "", quiet: bool = False) -> dict[int, range]:
         """Return each symbol's tradable rows in the period, or raise an `InputError` if the bars cannot be traded.
 
         Unless `quiet`, a notice names the symbols that have too few bars. `purpose` names the period in messages.
         """
-        usable = self.usable(period)
         checks.check_bars(self.panel, self.settings)
         checks.check_universe(self.panel, self.settings)
         self.check_limits()
-        where = f" in the {purpose} period" if purpose else ""
-        if not usable:
-            raise self._too_few_bars(where)
-        for rows in usable.values():
-            checks.check_prices(self.panel, self.settings, rows)
-        skipped = [name for symbol, name in enumerate(self.panel.symbols) if symbol not in usable]
-        if skipped and not quiet:
-            names = format_list(skipped, MAX_SYMBOLS_NAMED)
-            left_out_of = f"the {purpose} period" if purpose else "these dates"
-            notify(f"Left {names} out of {left_out_of}: too few bars there.")
-        return usable
+        return ranges.required_rows(self.panel, self.settings, self.ready, period, purpose, quiet)
 
     def check_limits(self) -> None:
         """Raise an `InputError` if a portfolio's limits cannot be met together with these symbols."""
         if self.market.limits:
             checks.check_limits(self.settings, self.market.rules["min_weight"], self.members)
-
-    def _too_few_bars(self, where: str) -> InputError:
-        """Return the error for a period with too few bars to trade. `where` is a phrase that names the period.
-
-        The message gives the data's dates or, if the whole data is too short, the number of bars needed.
-        """
-        if self.usable():
-            return InputError(f"Too few bars{where or ' from start to end'}. The bars run from {self.panel.span}.")
-        bounds = self.panel.bounds
-        warm_up = min(ready - first for ready, first in zip(self.ready, bounds, strict=False))
-        needs = f"{MIN_BARS} to trade"
-        if warm_up:
-            needs = f"{warm_up:,} to warm up the features and {needs}"
-        return InputError(f"Too few bars: found {max(np.diff(bounds)):,}, and a symbol needs {needs}.")
-
-    def time_indices(self, usable: dict[int, range]) -> range:
-        """Return the range of indices into the portfolio's shared timeline that covers every symbol's `usable` rows."""
-        indices = self.panel.calendar.time_indices
-        first = min(indices[rows[0]] for rows in usable.values())
-        last = max(indices[rows[-1]] for rows in usable.values())
-        return range(first, last + 1)
 
     def accounts(self, usable: dict[int, range]) -> dict[int, range]:
         """Return the range that each account trades, given each symbol's tradable rows.
@@ -422,12 +379,8 @@ class Simulation:
         With an account for each symbol, that is `usable` itself. A portfolio has one account, 0, with a range of
         indices into the symbols' shared timeline.
         """
-        return {0: self.time_indices(usable)} if self.symbols_shape and usable else usable
+        return {0: ranges.time_indices(self.panel, usable)} if self.symbols_shape and usable else usable
 
     def spans(self, usable: dict[int, range]) -> np.ndarray:
         """Return the ranges of bars that envs sample their episodes from, as one `Span` record for each account."""
-        spans = []
-        for symbol, rows in self.accounts(usable).items():
-            starts = len(rows) - 1 if self.settings.random_start else 1
-            spans.append(Span(symbol, rows[0], starts, rows[-1]))
-        return np.array(spans, record_type(Span))
+        return ranges.episode_spans(self.accounts(usable), self.settings.random_start)
