@@ -8,6 +8,7 @@ import sys
 import numba
 import pytest
 
+from tradesim import InputError
 from tradesim.backtesting.kernels import symbol_kernels
 from tradesim.cli import precompiling
 from tradesim.engine import cpu
@@ -15,6 +16,8 @@ from tradesim_agents import train
 from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.fused import ppo_epilogues
 from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
+from tradesim_agents.training import run
+from tradesim_agents.training.settings import RunOptions
 
 # The helper's work is replaced by a long sleep. The script prints the helper's process id, and waits for a line.
 SCRIPT = """
@@ -108,3 +111,10 @@ def test_a_default_run_needs_just_the_kernels_that_are_compiled_ahead(tmp_path):
     }
     assert [len(task_maker(*each).signatures) for each in widths.items()] == [1, 1, 1]
     assert not cpu.step_was_never_compiled()
+
+
+def test_a_first_run_reports_missing_bars_before_it_compiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "compile_accelerator", lambda algo: pytest.fail("It compiled first."))
+    options = RunOptions(resume=False, overwrite=False, progress=False)
+    with pytest.raises(InputError, match=r"missing\.csv"):
+        run.run_training(tmp_path / "missing.csv", {}, tmp_path / "run", options, compile_ahead=True)

@@ -99,12 +99,10 @@ def command(
     """Train an agent, keep its best checkpoint on validation, and backtest that out of sample."""
     is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, only the first process prints
     with precompiling(given) as has_helper:
-        from tradesim_agents.learners.factory import compile_accelerator
         from tradesim_agents.training.run import run_training
 
-        if has_helper:  # This process would otherwise wait idly for the helper's first kernel.
-            compile_accelerator(given.get("algo", "ppo"))
-        run = run_training(bars, given, out, RunOptions(resume=resume, overwrite=overwrite, progress=is_leader))
+        options = RunOptions(resume=resume, overwrite=overwrite, progress=is_leader)
+        run = run_training(bars, given, out, options, compile_ahead=has_helper)
     if not is_leader:
         sys.exit()
     return {**run.summary, "out": str(run.path)}

@@ -23,6 +23,7 @@ from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.keywords import TrainKeywords
+from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.ranks import process_group, select_local_gpu
 from tradesim_agents.run_folder import TRAIN, RunFolder, unused_path
@@ -139,8 +140,14 @@ def train(
 
 
 @torch_defaults()
-def run_training(bars: Source, given: dict[str, Any], out: str | Path | None, options: RunOptions) -> Run:
-    """Start or resume a training run in the folder `out`, under the `given` settings, and return it finished."""
+def run_training(
+    bars: Source, given: dict[str, Any], out: str | Path | None, options: RunOptions, compile_ahead: bool = False
+) -> Run:
+    """Start or resume a training run in the folder `out`, under the `given` settings, and return it finished.
+
+    With `compile_ahead`, the learner's kernels are compiled as soon as the bars are read. That fills the time in which
+    another process is compiling the simulator's.
+    """
     if out is None and not options.resume:
         settings, _ = plan.settings_and_parent(given)
         out = unused_path(settings.algo)
@@ -151,7 +158,7 @@ def run_training(bars: Source, given: dict[str, Any], out: str | Path | None, op
         return Run(folder.path, folder.stored_result())
 
     with progress_bar(options.progress) as report:
-        summary = _train_and_test(folder, bars, given, _Progress(report, options.on_update))
+        summary = _train_and_test(folder, bars, given, _Progress(report, options.on_update), compile_ahead)
     for finding in summary.get("findings", ()):
         notify(finding)
     return Run(folder.path, summary)
@@ -183,7 +190,9 @@ class _Progress:
             self._report(round(FIT_PROGRESS_STEPS * share_done), FIT_PROGRESS_STEPS, stage)
 
 
-def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress) -> dict[str, Any]:
+def _train_and_test(
+    folder: RunFolder, bars: Source, given: dict[str, Any], progress: _Progress, compile_ahead: bool
+) -> dict[str, Any]:
     """Fit the return forecast, train an agent, and backtest its best checkpoint on the test period.
 
     `given` holds the user's settings. Return the run's summary. Under `torchrun`, every process but rank 0 returns {}.
@@ -193,6 +202,8 @@ def _train_and_test(folder: RunFolder, bars: Source, given: dict[str, Any], prog
         run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
     settings = run_plan.settings
     tensorboard = wants_tensorboard(settings.tensorboard)
+    if compile_ahead:
+        compile_accelerator(settings.algo)
     select_local_gpu()
     began_on = folder.manifest.get("device") if folder.is_resumed else None
     device = choose_device(settings, run_plan.problem.simulation, began_on)

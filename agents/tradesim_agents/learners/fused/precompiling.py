@@ -1,4 +1,4 @@
-"""Compiles the kernels of the default learner before a run has any data, while it would otherwise wait."""
+"""Compiles the kernels of the default learner before there is a learner, while a run would otherwise wait."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.fused import ppo_epilogues as epilogues
 from tradesim_agents.learners.fused.band import for_kernels
 from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
+from tradesim_agents.learners.fused.optimiser import FusedOptimiser
+from tradesim_agents.ranks import Ranks
 
 
 def compile_network() -> None:
-    """Compile the kernel that runs a small network, which is the same for PPO, GRPO and DQN."""
+    """Compile the kernels that run and update a small network, which are the same for PPO, GRPO and DQN."""
     network_kernel(parallel=torch.get_num_threads() > 1)
+    FusedOptimiser(torch.nn.LayerNorm(1), max_grad_norm=1.0, ranks=Ranks()).step()  # This layer draws no random number.
 
 
 def compile_default_ppo() -> None:
