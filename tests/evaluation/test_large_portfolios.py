@@ -19,7 +19,6 @@ def treat_as_large(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_COLUMNS", 2)
     monkeypatch.setattr(results, "ROWS_PER_PART", 1)
     monkeypatch.setattr(run, "MIN_THREADED_DECISIONS", 0)
-    monkeypatch.setattr(run, "THREADS", 2)
 
 
 @pytest.mark.slow

@@ -1,16 +1,15 @@
 """The ways to run a backtest: with one strategy, with targets given in advance, or with several policies in turn."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from typing import TypeVar
 
-import numba
 import numpy as np
 
 from tradesim.backtesting.episode import Episode, new_episode
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import AccountSpan, account_spans
+from tradesim.compiler import threads
 from tradesim.engine.simulation import Simulation
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor
@@ -21,16 +20,13 @@ Turn = tuple[Period, Simulation, Sequence[Actor]]
 Answer = TypeVar("Answer")
 
 MIN_THREADED_DECISIONS = 200_000  # in one account. A shorter backtest spends most of its time in Python.
-THREADS = min(numba.config.NUMBA_NUM_THREADS, 4)  # Each holds a few tables of times by symbols.
+MAX_THREADS = 4  # Each holds a few tables of times by symbols.
 
 
 def run_jobs(jobs: Sequence[Callable[[], Answer]], records: Sequence[Record]) -> list[Answer]:
     """Return the answers of jobs that each backtest the bars of `records`, on several cores if those are many."""
-    if THREADS == 1 or records[0].decisions.size < MIN_THREADED_DECISIONS:
-        return [job() for job in jobs]
-    contexts = [copy_context() for _ in jobs]  # They say where notices go.
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(lambda context, job: context.run(job), contexts, jobs))
+    is_large = records[0].decisions.size >= MIN_THREADED_DECISIONS
+    return threads.for_each(operator.call, jobs, MAX_THREADS if is_large else 1)
 
 
 def run_backtest(simulation: Simulation, usable: dict[int, range], actor: Actor) -> list[Record]:

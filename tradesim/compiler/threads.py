@@ -9,8 +9,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -20,6 +21,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tradesim.compiler.jit import cached, rule
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 Task = tuple[int, int]  # the address of its code, and the address of its arguments
 NO_TASK = (0, 0)
@@ -169,17 +173,18 @@ def bind_runner(kernel: Callable[..., None], parallel: bool) -> Callable[..., No
     return launch_under_lock
 
 
-def for_each(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Call `work` on each item in a pool of Python threads, which is faster only if `work` releases the GIL.
+def for_each(work: Callable[[Item], Answer], items: Sequence[Item], max_threads: int | None = None) -> list[Answer]:
+    """Return `work(item)` for each item, from a pool of Python threads, which is faster if `work` releases the GIL.
 
-    Unlike Numba's threads, these exit when the call returns, so the process can still fork safely afterwards.
+    The pool has as many threads as Numba would use, or `max_threads` if that is fewer. Unlike Numba's threads, these
+    exit when the call returns, so the process can still fork safely afterwards.
     """
-    if len(items) < 2:
-        for item in items:
-            work(item)
-        return
-    with ThreadPoolExecutor(_thread_count()) as pool:
-        list(pool.map(work, items))
+    count = min(_thread_count(), len(items), max_threads or len(items))
+    if count < 2:
+        return [work(item) for item in items]
+    contexts = [copy_context() for _ in items]  # They say where notices go.
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda context, item: context.run(work, item), contexts, items))
 
 
 def _thread_count() -> int:

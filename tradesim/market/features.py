@@ -364,10 +364,5 @@ def _make_cross_sectional(
         limit = limit_of(name)
         values[:, index] = compare(panel, column).clip(-limit, limit)
 
-    def compare_columns(indices: list[int]) -> None:
-        for index in indices:
-            compare_column(index)
-
     compared = [index for index, name in enumerate(layout.columns) if name != source_of(name)]
-    thread_count = min(len(compared), MAX_COMPARING_THREADS)
-    threads.for_each(compare_columns, [compared[first::thread_count] for first in range(thread_count)])
+    threads.for_each(compare_column, compared, MAX_COMPARING_THREADS)

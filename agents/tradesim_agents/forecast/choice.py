@@ -133,13 +133,11 @@ def _shares_kept(
 
     `forecasts` is (candidates, rows), at the rows of the search.
     """
-    shares_kept = np.zeros(len(forecasts))
 
-    def measure(candidate: int) -> None:
-        shares_kept[candidate] = search.best_rule(forecasts[candidate], float(slopes[candidate]), expected).share_kept
+    def share_kept(candidate: int) -> float:
+        return search.best_rule(forecasts[candidate], float(slopes[candidate]), expected).share_kept
 
-    threads.for_each(measure, range(len(forecasts)))
-    return shares_kept
+    return np.array(threads.for_each(share_kept, range(len(forecasts))), float)
 
 
 def _blend_shares(scores: np.ndarray) -> np.ndarray:

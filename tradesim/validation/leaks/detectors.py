@@ -73,9 +73,7 @@ def run_detectors(sample: Sample, column: np.ndarray, sources: Iterable[np.ndarr
 
 def _run_together(tests: list[Iterator[Prediction]]) -> list[Prediction]:
     """Run these tests on all the cores, and return their results in the order of the tests."""
-    results: dict[Iterator[Prediction], list[Prediction]] = {test: [] for test in tests}
-    threads.for_each(lambda test: results[test].extend(test), tests)
-    return [prediction for test in tests for prediction in results[test]]
+    return [prediction for results in threads.for_each(list, tests) for prediction in results]
 
 
 def _test_level(sample: Sample, ranks: pd.Series) -> Iterator[Prediction]:

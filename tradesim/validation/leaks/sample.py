@@ -228,9 +228,7 @@ def ranks_of(values: pd.Series) -> pd.Series:
 
 def _rank_each(series: dict[Any, pd.Series]) -> dict[Any, pd.Series]:
     """Return the ranks of each of these series, under the same keys, using all the cores."""
-    ranks = dict(series)
-    threads.for_each(lambda key: ranks.update({key: ranks_of(series[key])}), list(series))
-    return ranks
+    return dict(zip(series, threads.for_each(ranks_of, list(series.values())), strict=True))
 
 
 def _choose_segments(ranges: Iterable[range]) -> list[range]:
