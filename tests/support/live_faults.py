@@ -39,6 +39,10 @@ ID_FIELDS = ("newClientOrderId", "orderLinkId", "client_order_id")
 WEIGHTS_IN_VOLUMES = Strategy(lambda bars: (bars["volume"] % 1000 - 500) / 100, cuts=0)
 
 
+def places_order(request):
+    return request.method == "POST" and not request.path.endswith("cancel")
+
+
 class Crash(BaseException):
     """The process has died."""
 
@@ -90,7 +94,7 @@ class Rig:
         return self.random.choice([-1, 0, 1, 1]) * self.random.randint(1, 40) * lot
 
     def _note_goal(self, request):
-        if request.method == "POST":
+        if places_order(request):
             (order_id,) = (request.params[name] for name in ID_FIELDS if name in request.params)
             self.goal_of_order[order_id] = dict(self.goals)
 
@@ -162,11 +166,11 @@ class Rig:
         """Judge the run from the venue's orders, positions and cash."""
         books = self.venue.account
         problems = set()
-        if len(self.goal_of_order) < sum(request.method == "POST" for request in self.venue.requests):
+        if len(self.goal_of_order) < sum(map(places_order, self.venue.requests)):
             problems.add("doubled")  # An id was sent twice.
         for index, order in enumerate(books.orders):
             earlier = [other for other in books.orders[:index] if other.symbol == order.symbol]
-            if any(other.due_ms > order.created_ms for other in earlier):
+            if any((other.cancelled_ms or other.due_ms) > order.created_ms for other in earlier):
                 problems.add("doubled")  # An earlier order was still open.
             before = sum(other.filled for other in earlier)
             goal = self.goal_of_order[order.client_id][order.symbol]

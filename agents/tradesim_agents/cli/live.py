@@ -37,6 +37,7 @@ def _show_account(account: framework.Result) -> None:
     tables.say(f"{_MODES[account['mode']]} at {account['broker']}: {money}. Open positions: {positions}.")
     if account["pending_orders"]:
         tables.say(f"The outcome of these orders is not yet known: {', '.join(account['pending_orders'])}.")
+        tables.say("Unless `tradesim live` is running, check at the venue that none of them is still open.")
     if account["halt"]:
         halt = _HALTS[account["halt"]] if account["positions"] else "Trading is halted."
         tables.say(f"{halt} `tradesim registry resume` lifts the halt.")

@@ -18,10 +18,12 @@ class Order:
     due_ms: float | None  # when it will trade, or None if the bars end first
     will_fill: Decimal
     lag_ms: float
+    is_stuck: bool
     filled: Decimal = ZERO
     price: float = 0.0
     fee: float = 0.0
     is_open: bool = True
+    cancelled_ms: int | None = None
 
 
 @dataclass
@@ -119,7 +121,8 @@ class Account:
     def place(self, symbol, units, client_id, reduce_only, faults, request):
         """Accept a market order that has passed the venue's checks, and return it."""
         listing = self.listings[symbol]
-        will_fill = units
+        is_stuck = bool(faults.draw(["stuck_order"], request))
+        will_fill = ZERO if is_stuck else units
         if faults.draw(["partial_fill"], request):
             will_fill = int(float(units / listing.lot) * faults.random.uniform(0.1, 0.9)) * listing.lot
         order_id = 1000 + len(self.orders)
@@ -127,9 +130,14 @@ class Account:
         due_ms = listing.next_trading_ms(now_ms + faults.delay_ms("slow_fill", request))
         lag_ms = faults.delay_ms("lagging_position", request)
         client_id = client_id or f"venue-{order_id}"
-        self.orders.append(Order(order_id, client_id, symbol, units, reduce_only, now_ms, due_ms, will_fill, lag_ms))
+        order = Order(order_id, client_id, symbol, units, reduce_only, now_ms, due_ms, will_fill, lag_ms, is_stuck)
+        self.orders.append(order)
         self.settle()
-        return self.orders[-1]
+        return order
+
+    def cancel(self, order):
+        order.is_open = False
+        order.cancelled_ms = self.clock.ms
 
     def settle(self):
         """Apply, in order of time, the splits, payments and fills that have come due since the last call."""
@@ -142,7 +150,7 @@ class Account:
             for rank, apply, listed in events:
                 due += [(at, rank, apply, (symbol, at, value)) for at, value in listed if since_ms < at <= now_ms]
         for order in self.open_orders():
-            if order.due_ms is not None and order.due_ms <= now_ms:
+            if order.due_ms is not None and order.due_ms <= now_ms and not order.filled:
                 due.append((order.due_ms, 2, self._fill, (order,)))
         for _, _, apply, arguments in sorted(due, key=lambda event: event[:2]):
             apply(*arguments)
@@ -166,7 +174,7 @@ class Account:
             self.payments.append(Payment(9000 + len(self.payments), kind, symbol, time_ms, amount, rate, units, price))
 
     def _fill(self, order):
-        order.is_open = False
+        order.is_open = order.is_stuck
         units = order.will_fill
         held = self.positions[order.symbol]
         if order.reduce_only:

@@ -308,7 +308,7 @@ class Alpaca(Venue):
         order = self._find(order_id)
         if not order.is_open:
             raise error(42210000, "order is not cancelable", 422)
-        order.is_open = False
+        self.account.cancel(order)
         return Reply("", 204)
 
     @route("GET", "/v2/orders", signed=True)

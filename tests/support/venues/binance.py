@@ -242,7 +242,7 @@ class Binance(Perpetuals):
         order = self._find(request)
         if order is None or not order.is_open:
             raise error(-2011, "Unknown order sent.")
-        order.is_open = False
+        self.account.cancel(order)
         return self._order(order) | {"status": "CANCELED"}
 
     @route("GET", "/fapi/v1/openOrders", signed=True)

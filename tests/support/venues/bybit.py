@@ -242,7 +242,7 @@ class Bybit(Perpetuals):
         order = self.account.find(request.params.get("orderId"), request.params.get("orderLinkId"))
         if order is None or not order.is_open:
             raise self.error(110001, "order not exists or too late to cancel")
-        order.is_open = False
+        self.account.cancel(order)
         return {"orderId": str(order.id), "orderLinkId": order.client_id}
 
     @route("GET", "/v5/order/realtime", "/v5/order/history", signed=True)

@@ -12,8 +12,9 @@ LATE = ("late_request",)
 AFTER = ("lost_reply", "error_after_success", "unknown_outcome", "hang")
 # A page of history is cut short, or is empty.
 PAGES = ("short_page", "empty_page")
-# An order ends partly filled, stays open for a while, or shows in the positions only later.
-ORDERS = ("partial_fill", "slow_fill", "lagging_position")
+# An order ends partly filled, stays open for a while or until it is cancelled, or shows in the positions only later.
+# One that is stuck fills nothing, unless `partial_fill` strikes it too.
+ORDERS = ("partial_fill", "slow_fill", "stuck_order", "lagging_position")
 KINDS = (*BEFORE, *LATE, *AFTER, *PAGES, *ORDERS)
 
 

@@ -53,15 +53,15 @@ class Bookkeeper:
         session = current_session(self.broker.sessions(now), now)
         missing = []
         for order in self.records.pending_orders():
-            with _postponing(f"The order for {order.symbol}"):
+            with postponing(f"The order for {order.symbol} will be read later."):
                 if not self._look_up(account, order, now):
                     missing.append(order)
         prices = {}
         if session is not None:
             if account.payments_read_at < max(now - PAYMENTS_EVERY_NS, session.start):
-                with _postponing("The account's funding, dividends and splits"):
+                with postponing("The account's funding, dividends and splits will be read later."):
                     self._book_payments(account, now)
-            with _postponing("The prices"):
+            with postponing("The prices will be read later."):
                 prices = self.broker.prices(session.start)
 
         # The positions are read last, so that they can include every fill that has just been booked.
@@ -211,14 +211,14 @@ class Bookkeeper:
 
 
 @contextmanager
-def _postponing(subject: str) -> Iterator[None]:
+def postponing(notice: str) -> Iterator[None]:
     """Leave a request that fails to a later round, so that it keeps no position from being closed in this one."""
     try:
         yield
     except VenueError as error:
         if forbids_requests(error):
             raise
-        notify(f"{subject} will be read later. {error}")
+        notify(f"{notice} {error}")
 
 
 def _note_price(holding: Holding, price: float, reported_units: float, session: Period, now: int) -> None:

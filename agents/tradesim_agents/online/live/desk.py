@@ -6,6 +6,9 @@ Three rules keep an order from being doubled, whenever a request fails or the pr
 2. A symbol gets no other order until the venue has said what became of that one.
 3. Nor does it get one until the venue's position agrees with the fills.
 
+An order that is still open when the desk would no longer send it is cancelled. That changes nothing in the records: the
+order stays pending until the venue says that it has ended, and whatever it filled is booked then.
+
 The desk keeps nothing in memory between rounds, so any process that has the lock can do the next.
 """
 
@@ -17,7 +20,7 @@ from tradesim.errors import InputError, format_list, notify
 from tradesim.market import DAY_NS, MINUTE_NS, Period
 from tradesim.venues import VenueError
 from tradesim_agents.online.live import sizing
-from tradesim_agents.online.live.bookkeeping import SETTLING_NS, Bookkeeper, Reading
+from tradesim_agents.online.live.bookkeeping import SETTLING_NS, Bookkeeper, Reading, postponing
 from tradesim_agents.online.live.brokers.base import Broker, forbids_requests
 from tradesim_agents.online.live.records import Records
 from tradesim_agents.online.live.sizing import Target
@@ -33,7 +36,7 @@ class Desk:
         self.books = Bookkeeper(broker, records, on_order)
 
     def trade(self, targets: Mapping[str, Target], fresh: Collection[str]) -> bool:
-        """Read the account, take up any new targets, and send at most one order for each symbol.
+        """Read the account, take up any new targets, cancel outdated orders, and send at most one for each symbol.
 
         Only the `fresh` symbols, whose latest target is for the market's latest bar, follow the policy. Any symbol can
         be closed. Return whether there is more to do within a minute. After a `VenueError`, this can be called again.
@@ -41,6 +44,8 @@ class Desk:
         with self.records.locked() as account:
             reading = self.books.read(account)
             if not reading.is_open:
+                for order in self.records.pending_orders():
+                    self._cancel(order, "the market has closed")
                 return False
             with self.records.transaction(account):
                 _check_losses(account, reading.now)
@@ -48,6 +53,9 @@ class Desk:
                     self._take_up(account, reading, symbol, target)
 
             halt = self.records.read_halt()
+            for order in self.records.pending_orders():
+                if cause := _why_outdated(order, account, fresh, halt):
+                    self._cancel(order, cause)
             orders = [] if halt == Halt.KEEP else self._needed_orders(account, reading, fresh, halt)
             is_busy = bool(reading.unsettled)
             for order in _sales_first(orders, account, reading):
@@ -63,6 +71,17 @@ class Desk:
                 if wait_ns <= 0 and self.records.read_halt() == halt:
                     self._send(account, order)
             return is_busy
+
+    def cancel_policy_orders(self) -> None:
+        """Cancel the policy's open orders, and book those that then end. An order to go flat stays open."""
+        with self.records.locked() as account:
+            if self.records.pending_orders():
+                self.books.read(account)
+            for order in self.records.pending_orders():
+                if order.reason == POLICY:
+                    self._cancel(order, "tradesim is stopping")
+            if self.records.pending_orders():
+                self.books.read(account)
 
     def adopt_positions(self) -> None:
         """Take the venue's positions in the symbols as the registry's own, whatever its fills come to.
@@ -114,6 +133,13 @@ class Desk:
             "account_equity": reading.balance.equity,
         }
         self.records.write("targets", row)
+
+    def _cancel(self, order: Order, cause: str) -> None:
+        """Ask the venue to cancel a pending order, if it has said that the order is open."""
+        if order.status == Status.OPEN and order.missing_since is None:
+            notify(f"An order for {order.symbol} is still open, and is being cancelled because {cause}.")
+            with postponing(f"The order for {order.symbol} could not be cancelled yet."):
+                self.broker.cancel(order)
 
     def _needed_orders(
         self, account: Account, reading: Reading, fresh: Collection[str], halt: Halt | None
@@ -169,6 +195,19 @@ class Desk:
             if forbids_requests(error):
                 raise
             notify(f"An order for {order.symbol} was refused, and will be tried again. {error}")
+
+
+def _why_outdated(order: Order, account: Account, fresh: Collection[str], halt: Halt | None) -> str | None:
+    """Return why a pending order is no longer wanted, or None if it is. An order to go flat may outlast its bar."""
+    if halt == Halt.KEEP:
+        return "trading is halted"
+    is_going_flat = halt == Halt.CLOSE or account.stop is not None
+    if order.reason != POLICY:
+        return None if is_going_flat else "the policy may trade again"
+    if is_going_flat:
+        return "the positions are being closed"
+    is_latest = order.symbol in fresh and order.time == account.holdings[order.symbol].bar_time
+    return None if is_latest else "its decision is no longer current"
 
 
 def _sales_first(orders: list[Order], account: Account, reading: Reading) -> list[Order]:

@@ -70,8 +70,8 @@ def run(
 ) -> dict[str, Any]:
     """Trade until a signal, the `end` date or `idle_seconds` stops it. Return the book's summary and the account's.
 
-    Positions stay open. `on_order` is called with each order once its outcome is known, and `on_start` with the
-    account once every check has passed.
+    Positions stay open, and the policy's open orders are cancelled. `on_order` is called with each order once its
+    outcome is known, and `on_start` with the account once every check has passed.
     """
     folder = folder.expanduser()
     if out is not None:
@@ -81,6 +81,7 @@ def run(
         try:
             with signals.deferred() as received:
                 _trade(follower, received, clock)
+                _cancel_before_stopping(follower.desk)
         except Exception:
             notify(f"Any positions are still open. `tradesim registry halt --close --registry {folder}` closes them.")
             raise
@@ -113,6 +114,14 @@ def _trade(follower: Follower, received: list[int], clock: Clock) -> None:
         while not received and seconds > 0:  # in short sleeps, so that a signal is soon seen
             clock.sleep(min(seconds, 1.0))
             seconds -= 1.0
+
+
+def _cancel_before_stopping(desk: Desk) -> None:
+    """Cancel the policy's open orders, so that none fills while nothing watches it. A failure only gets a notice."""
+    try:
+        desk.cancel_policy_orders()
+    except VenueError as error:
+        notify(f"An order may still be open, so check the account at the venue. {error}")
 
 
 def describe_account(records: Records) -> dict[str, Any]:

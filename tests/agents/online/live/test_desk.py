@@ -142,6 +142,99 @@ def test_the_rest_of_a_partial_fill_waits_for_the_order_to_end_and_the_position_
         assert venue.account.orders[1].created_ms >= first.due_ms + first.lag_ms
 
 
+def stick(venue, *faults):
+    """Make the next order stay open until it is cancelled."""
+    for fault in ("stuck_order", *faults):
+        venue.faults.script(fault, "order", "POST")
+
+
+@each_venue
+def test_an_open_order_is_cancelled_at_the_next_decision_and_the_part_that_filled_is_booked(name, folder):
+    with trading(name, folder, lot=1) as (trader, venue):
+        stick(venue, "partial_fill")
+        trader.want(50)
+        assert not trader.go_on(rounds=3, seconds=60)
+        (stuck,) = venue.account.open_orders()
+        assert 0 < stuck.filled < 50
+
+        with pytest.warns(Notice, match="being cancelled"):
+            trader.reach(60)
+        assert sent(venue) == [50, 60 - stuck.filled]
+        assert positions(venue) == {trader.symbols[0]: 60}
+        records = read_live(folder)
+        assert records.orders["filled"].tolist() == [stuck.filled, 60 - stuck.filled]
+        assert records.account["holdings"][trader.symbols[0]]["cash"] == pytest.approx(venue.account.cash - 100_000)
+
+
+@each_venue
+@pytest.mark.parametrize("fault", ["lost_request", "lost_reply"])
+def test_a_cancellation_that_fails_is_repeated_and_no_order_follows_until_it_is_confirmed(name, fault, folder):
+    with trading(name, folder) as (trader, venue):
+        stick(venue)
+        trader.want(10)
+        venue.faults.script(fault, "order", "POST" if name == "bybit" else "DELETE")
+        with pytest.warns(Notice, match="could not be cancelled yet"):
+            trader.want(20)
+        assert sent(venue) == [10]
+        trader.desk = Desk(trader.desk.broker, trader.desk.records)  # as after a crash
+        assert trader.go_on()
+        assert sent(venue) == [10, 20]
+        assert positions(venue) == {trader.symbols[0]: 20}
+
+
+@each_venue
+def test_an_order_that_fills_just_before_its_cancellation_is_booked_once(name, folder, recwarn):
+    def fill_first(request):
+        if request.method == "DELETE" or request.path.endswith("cancel"):
+            venue.account.orders[0].due_ms = venue.clock.ms
+
+    with trading(name, folder) as (trader, venue):
+        venue.faults.script("slow_fill", "order", "POST")
+        trader.want(10)
+        venue.account.orders[0].due_ms += 60_000
+        venue.on_request = fill_first
+        trader.reach(25)
+        assert sent(venue) == [10, 15]
+    assert not [notice for notice in recwarn if "could not be cancelled" in str(notice.message)]
+
+
+@pytest.mark.parametrize("event", ["stale bars", "halt", "market closes", "runner stops"])
+def test_an_open_order_is_cancelled_when_the_policy_could_not_send_it(event, folder):
+    with trading("alpaca", folder) as (trader, venue):
+        stick(venue)
+        trader.want(10)
+        if event == "halt":
+            trader.desk.records.set_halt(Halt.KEEP)
+        if event == "market closes":
+            venue.clock.advance(8 * 3600)
+        if event == "runner stops":
+            trader.desk.cancel_policy_orders()
+        else:
+            for _ in range(2):
+                trader.desk.trade({}, () if event == "stale bars" else trader.symbols)
+        assert venue.account.open_orders() == trader.desk.records.pending_orders() == []
+        assert sent(venue) == [10]
+
+
+def test_closing_cancels_the_policys_order_and_keeps_its_own_until_the_halt_is_lifted(folder):
+    with trading("bybit", folder) as (trader, venue):
+        trader.reach(10)
+        stick(venue)
+        trader.want(30)
+        trader.desk.records.set_halt(Halt.CLOSE)
+        trader.go_on(rounds=1)
+        stick(venue)
+        trader.want(30)
+        trader.want(30)
+        trader.desk.cancel_policy_orders()
+        assert [order.units for order in venue.account.open_orders()] == [-10]
+
+        trader.desk.records.set_halt(None)
+        assert trader.go_on()
+        assert sent(venue) == [10, 20, -10, 20]
+        assert positions(venue) == {trader.symbols[0]: 30}
+
+
 @each_venue
 def test_a_flip_closes_first_and_purchases_wait_for_sales(name, folder):
     with trading(name, folder) as (trader, venue):

@@ -19,6 +19,7 @@ ZONE = "America/New_York"
 WHOLE_SHARES = Instrument(lot=1.0, min_units=1.0, max_units=math.inf, min_value=1.0)
 CALENDAR_NS = 14 * DAY_NS  # longer than any closing of the market
 NOT_FOUND = 404
+NOT_CANCELABLE = 422
 _REFUSALS = (400, 401, 403, 404, 422, 429)
 _FINAL = ("filled", "canceled", "expired", "rejected", "replaced")
 
@@ -111,6 +112,16 @@ class Alpaca(Broker):
             return Outcome(found["status"] in _FINAL, message=found["status"])
         time = pd.Timestamp(found["filled_at"] or found["updated_at"]).as_unit("ns").value
         return Outcome(True, size, float(found["filled_avg_price"]), 0.0, time, found["status"])
+
+    @venue_errors(NAME)
+    def cancel(self, order: Order) -> None:
+        found = self._get("/orders:by_client_order_id", client_order_id=order.id)  # Only Alpaca's own id can cancel it.
+        try:
+            with venue_errors(NAME):
+                self._client.delete(f"/orders/{quote(found['id'], safe='')}")
+        except VenueError as error:
+            if error.status != NOT_CANCELABLE:
+                raise
 
     @venue_errors(NAME)
     def corporate_actions(self, period: Period) -> list[Payment]:

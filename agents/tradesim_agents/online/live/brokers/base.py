@@ -94,6 +94,10 @@ class Broker(ABC):
     def look_up(self, order: Order) -> Outcome | None:
         """Return what has become of an order, or None if the venue has no order with its id."""
 
+    @abstractmethod
+    def cancel(self, order: Order) -> None:
+        """Ask the venue to cancel what is left of an order, unless it has ended. Only `look_up` tells the outcome."""
+
     def funding(self, period: Period) -> list[Payment]:
         """Return the funding that the account received or paid for the symbols in a period."""
         return []

@@ -44,3 +44,6 @@ class DryRun(Broker):
 
     def look_up(self, order: Order) -> Outcome:
         return Outcome(True, abs(order.units), order.price, time=order.sent_at, message="dry run")
+
+    def cancel(self, order: Order) -> None:
+        """Cancel nothing, since no order stays open."""

@@ -85,6 +85,7 @@ class Binance(Perpetuals):
 
     name = "binance"
     _NO_SUCH_ORDER = "-2013"
+    _NOT_CANCELABLE = "-2011"
     # These say that the order's fate is unknown, or that its id is in use.
     _UNCERTAIN = ("-1000", "-1001", "-1006", "-1007", "-4116")
     _FINAL = ("FILLED", "CANCELED", "REJECTED", "EXPIRED", "EXPIRED_IN_MATCH")
@@ -155,6 +156,13 @@ class Binance(Perpetuals):
             fee += paid * self._price_of(asset)
         return Outcome(True, size, float(found["avgPrice"]), fee, int(found["updateTime"]) * MS, found["status"])
 
+    def cancel(self, order: Order) -> None:
+        try:
+            self._request("fapiPrivateDeleteOrder", symbol=self._ids[order.symbol], origClientOrderId=order.id)
+        except VenueError as error:
+            if error.code != self._NOT_CANCELABLE:
+                raise
+
     @venue_errors(name)
     def funding(self, period: Period) -> list[Payment]:
         payments = []
@@ -185,6 +193,7 @@ class Bybit(Perpetuals):
     _BAD_REQUESTS = ("10001", "10002", "10003", "10004", "10005", "10006", "10010", "10024", "10027", "10029")
     _ORDER_ERRORS = range(110_000, 111_000)
     _UNCERTAIN = (110_072, 110_079)  # The order's id is in use, or the order is being processed.
+    _NOT_CANCELABLE = ("110001", "110008", "110010")  # The order has ended, or has been cancelled already.
     _FINAL = ("Filled", "Cancelled", "PartiallyFilledCanceled", "Rejected", "Deactivated")
 
     @venue_errors(name)
@@ -241,6 +250,14 @@ class Bybit(Perpetuals):
             return Outcome(status in self._FINAL, message=status)
         fee = (found.get("cumFeeDetail") or {}).get(CURRENCY) or found.get("cumExecFee") or 0
         return Outcome(True, size, float(found["avgPrice"]), float(fee), int(found["updatedTime"]) * MS, status)
+
+    def cancel(self, order: Order) -> None:
+        symbol_id = self._ids[order.symbol]
+        try:
+            self._request("privatePostV5OrderCancel", category="linear", symbol=symbol_id, orderLinkId=order.id)
+        except VenueError as error:
+            if error.code not in self._NOT_CANCELABLE:
+                raise
 
     @venue_errors(name)
     def funding(self, period: Period) -> list[Payment]:
