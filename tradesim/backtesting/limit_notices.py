@@ -23,6 +23,7 @@ def warn_of_limits(record: Record) -> None:
     _warn_of_scaled_weights(record)
     _warn_of_missed_volatility(record)
     _warn_of_excess_turnover(record)
+    _warn_of_excess_beta(record)
     _warn_of_flat_book(record)
     _warn_of_empty_universe(record)
     _warn_of_percentages(record)
@@ -92,6 +93,18 @@ def _warn_of_excess_turnover(record: Record) -> None:
             f"In {_decisions(count)} more than max_turnover = {record.simulation.settings.max_turnover:g} was traded, "
             "to sell symbols that left the universe or to keep within the other limits.",
             kind="above max_turnover",
+            severity=count,
+        )
+
+
+def _warn_of_excess_beta(record: Record) -> None:
+    """Warn if `max_turnover` slowed the sales that `max_beta` needed."""
+    count = record.times_limited(Limit.ABOVE_MAX_BETA)
+    if count:
+        notify(
+            f"In {_decisions(count)} the beta stayed above max_beta = {record.simulation.settings.max_beta:g}, because "
+            "meeting it within max_net takes more sales than max_turnover allows. Raise max_beta, or add symbols.",
+            kind="above max_beta",
             severity=count,
         )
 

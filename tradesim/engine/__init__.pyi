@@ -34,6 +34,7 @@ from .ledger import load_vol_state as load_vol_state
 from .ledger import open_ledger as open_ledger
 from .ledger import scale_column as scale_column
 from .ledger import store_single as store_single
+from .ledger import store_vol_state as store_vol_state
 from .legs import new_leg as new_leg
 from .legs import total_costs as total_costs
 from .notices import warn_of_empty_universe as warn_of_empty_universe

@@ -3,8 +3,8 @@
 A portfolio's ledger holds the `Account` fields, and then each symbol's `Position` and `LegState`. A single-symbol
 account's ledger holds the `Account` and one `Position`.
 
-Under limits on the whole portfolio, the ledger goes on with the factor that `portfolio_vol` last applied, and then a
-`Worksheet`, whose values mean nothing between steps.
+Under limits on the whole portfolio, the ledger goes on with a `VolState`, and then a `Worksheet`, whose values mean
+nothing between steps.
 """
 
 import math
@@ -26,11 +26,12 @@ class VolState(NamedTuple):
     """What `portfolio_vol` remembers of an account. Every field starts at 0."""
 
     scale: float  # the factor that it last applied to the targets
+    aim: float  # the yearly volatility that it then aimed at
     surprises: float  # the fading sum of the squared returns, each over the yearly variance that was aimed at
     years: float  # the fading sum of those returns' lengths, which `surprises` would equal if the aim were met
 
 
-NO_VOL_STATE = VolState(0.0, 0.0, 0.0)
+NO_VOL_STATE = VolState(0.0, 0.0, 0.0, 0.0)
 VOL_STATE_WIDTH = len(VolState._fields)
 
 # The columns of a single-symbol ledger, by the names that checkpoints and registries store them under.
@@ -69,7 +70,7 @@ def scale_column(symbols: int) -> int:
 def load_vol_state(ledger: Array, symbols: int) -> VolState:
     """Return the `VolState` from the state array of a portfolio with limits."""
     start = index(scale_column(symbols))
-    return VolState(ledger[start], ledger[start + 1], ledger[start + 2])
+    return VolState(ledger[start], ledger[start + 1], ledger[start + 2], ledger[start + 3])
 
 
 @rule

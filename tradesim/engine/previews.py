@@ -14,7 +14,7 @@ class Preview(NamedTuple):
     """What a portfolio would order at one rebalance."""
 
     weights: np.ndarray  # (symbols,) within the limits; NaN for a symbol that gets no order
-    vol_scale: float  # the factor that `portfolio_vol` applied, or 0 if it never has
+    vol_state: VolState  # what `portfolio_vol` would remember afterwards
 
 
 def weight_per_target(simulation: Simulation, time_index: int) -> np.ndarray:
@@ -43,14 +43,14 @@ def limited_weights(
     kept = held if pending is None else np.where(np.isnan(pending), held, pending)
     if not simulation.market.limits or np.isnan(targets).all():
         _, limited = _preview(simulation, time_index, targets, kept)
-        return Preview(limited, state.scale)
+        return Preview(limited, state)
     sheet = Worksheet(*np.zeros((len(Worksheet._fields), len(held))))
     sheet.held[:] = held
     sheet.fixed[:] = kept
-    scale = limits_kernel(simulation.variant)(
+    new_state = limits_kernel(simulation.variant)(
         simulation.market, int(time_index), np.array(targets, float), state, sheet
     )
-    return Preview(np.where(simulation.market.rows[time_index] < 0, 0.0, sheet.wanted), scale)
+    return Preview(np.where(simulation.market.rows[time_index] < 0, 0.0, sheet.wanted), new_state)
 
 
 def _preview(

@@ -171,6 +171,7 @@ class Limit(IntEnum):
     BELOW_PORTFOLIO_VOL = 256  # the other limits left no room to reach it
     ABOVE_MAX_TURNOVER = 512  # the other limits forced more trading than it allows
     LEFT_FLAT = 1024  # `max_net` or `max_beta` could be met only by holding nothing
+    ABOVE_MAX_BETA = 2048  # meeting it within `max_net` would have taken more trading than `max_turnover` allows
 
 
 class Worksheet(NamedTuple):

@@ -35,6 +35,7 @@ LEG_COLUMNS = (
 CONFLICTS = {
     "below_portfolio_vol": "the volatility was below portfolio_vol",
     "above_max_turnover": "more than max_turnover was traded",
+    "above_max_beta": "max_turnover left the beta above max_beta",
     "left_flat": "max_net or max_beta left nothing to hold",
 }
 MAX_LEGS = 20  # rows in the table of a portfolio's symbols

@@ -190,6 +190,19 @@ def test_a_book_that_is_neutral_twice_over_is_flat_only_if_no_cuts_could_leave_i
     assert sizes.sum() > sum(largest) / 2
 
 
+def test_a_small_book_that_stops_being_neutral_is_sold_no_faster_than_max_turnover():
+    targets = {"S3": 0.25, "S4": -0.5, "S5": 0.25}  # The betas are close, so their order changes now and then.
+    with pytest.warns(Notice, match="the beta stayed above max_beta = 0"):
+        result = portfolio(BARS, targets, max_net=0, max_beta=0, max_turnover=0.1, **FREE)
+    after, before = ordered_weights(result)
+    limits = result.metrics["limits"]
+    assert np.abs(after).sum(axis=1).max() > 0.5
+    assert np.abs(after - before).sum(axis=1).max() < 0.11  # The cut for max_net comes on top of the last sale.
+    assert np.abs(after.sum(axis=1)).max() < 1e-9
+    betas = (after * result.records[0].simulation.market.limits.betas[:-1]).sum(axis=1)
+    assert np.count_nonzero(np.abs(betas) > 1e-5) == limits["above_max_beta"]
+
+
 @pytest.mark.parametrize("size", [0.01, 30])
 def test_portfolio_vol_scales_up_and_down_to_its_target(size):
     targets = dict.fromkeys(wide(BARS), size)
@@ -199,6 +212,15 @@ def test_portfolio_vol_scales_up_and_down_to_its_target(size):
     assert_allclose(predicted, 0.3, rtol=0.0501)
     assert result.equity[60:].pct_change().std() * 365**0.5 == pytest.approx(0.3, rel=0.15)
     assert np.count_nonzero(np.abs(np.diff(after[60:, 0])) > 1e-9) < 30  # The scale seldom changes.
+
+
+@pytest.mark.parametrize("floor", [{}, {"per_symbol.S1.min_weight": 0.05}])
+def test_the_steps_variance_is_the_risk_models(floor):
+    targets = random_weights(BARS, size=0.3, keeping=0)[200:]
+    result = portfolio(BARS, targets, start=targets.index[0], portfolio_vol=0.1, max_gross=9, **FREE | floor)
+    first = result.records[0].holdings[1] * wide(BARS).to_numpy()[200] / result.equity.iloc[0]
+    predicted = risk_model(result.records[0].simulation.panel).volatility_of(first[None], range(200, 201))
+    assert predicted == pytest.approx([0.1], rel=1e-3 if floor else 1e-6)
 
 
 def test_portfolio_vol_corrects_for_risk_that_the_model_cannot_see():
@@ -217,6 +239,40 @@ def test_portfolio_vol_corrects_for_risk_that_the_model_cannot_see():
     result = portfolio(bars, weights, portfolio_vol=0.1, max_gross=5, **FREE)
     # Without the correction it would be 14%.
     assert result.equity[500:].pct_change().std() * 365**0.5 == pytest.approx(0.105, abs=0.01)
+
+
+def remembered(closes, targets, days=None, **settings):
+    """Return what portfolio_vol remembers after a daily backtest of one symbol, and the backtest's returns."""
+    bars = several(A=bars_of(*closes))
+    days = range(len(closes)) if days is None else days
+    bars["timestamp"] = pd.Timestamp("2020", tz="UTC") + pd.to_timedelta(list(days), "D")
+    weights = pd.DataFrame({"A": targets}, bars["timestamp"])
+    result = portfolio(bars, weights, portfolio_vol=0.1, max_gross=5, **FREE | settings)
+    return result.records[0].vol_state, result.equity.pct_change().to_numpy()[1:]
+
+
+def faded_sum(values):
+    """Return the sum of daily values, with a half-life of a year."""
+    return sum(value / (1 + np.log(2) / 365.25) ** age for age, value in enumerate(reversed(values)))
+
+
+def test_the_overshoot_counts_the_bars_that_are_held_even_if_unchanged_and_not_those_that_only_earn_interest():
+    state, _ = remembered([100, 100, 101, 101, 101, 100] + [100] * 6, [1] * 6 + [0] * 6, risk_free=0.05)
+    assert state.years == pytest.approx(faded_sum([1 / 365.25] * 6))
+
+
+def test_the_overshoot_is_measured_against_the_aim_that_sized_the_positions():
+    closes = [100] * 2 + [110, 100] * 10
+    state, returns = remembered(closes, [1] + [NAN] * 21)
+    assert state.aim == 0.1
+    assert state.surprises > 2 * state.years
+    assert state.surprises == pytest.approx(faded_sum(np.minimum((returns / 0.1) ** 2, 0.1 + 4 / 365.25)))
+
+
+def test_one_return_across_a_long_gap_counts_for_a_tenth_of_a_year():
+    state, returns = remembered([100, 101, 100, 101, 110], [0, 0, 0, 1, 1], days=[0, 1, 2, 3, 3 + 1461])
+    assert state.years == 0.1
+    assert state.surprises == pytest.approx((returns[-1] / 0.1) ** 2 * 0.1 / 4)
 
 
 def test_portfolio_vol_gives_way_to_max_gross_and_leaves_dust_small():

@@ -51,9 +51,9 @@ def limits_kernel(variant: Variant) -> Any:
     """Return the kernel that turns targets into weights under limits on the whole portfolio, as the step does."""
 
     @compiled(variant, _nrt=False)
-    def preview_limits(market: Market, time_index: int, targets: Array, state: VolState, sheet: Worksheet) -> float:
-        """Write the weights to order into `sheet.wanted`, and return the factor that `portfolio_vol` applied."""
-        _, scale = limit_weights(variant, market, time_index, targets, state, sheet)
-        return scale
+    def preview_limits(market: Market, time_index: int, targets: Array, state: VolState, sheet: Worksheet) -> VolState:
+        """Write the weights to order into `sheet.wanted`, and return what `portfolio_vol` would remember."""
+        _, new_state = limit_weights(variant, market, time_index, targets, state, sheet)
+        return new_state
 
     return preview_limits

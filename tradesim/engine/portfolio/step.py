@@ -117,7 +117,8 @@ def make_advance(on_leg: Callable[[Market, LegResult, Any], None]) -> Callable[.
         after = mark_account(variant, before, cash, equity, opening.mean_vol)
         wait_for_team()
         store_account(after, ledger)
-        track_overshoot(market.limits, time_index, market.rules.size, before.equity, equity, ledger)
+        is_flat = value == 0.0 and equity == before.equity + opening.interest
+        track_overshoot(market.limits, time_index, market.rules.size, before.equity, equity, is_flat, ledger)
         terminated = breaches_drawdown_limit(equity, before.peak, market.rules[0])
         scores = (0.0, score)
         transition = Transition(before, after, scores, opening.mean_vol, is_last, terminated, activity, net_weight)

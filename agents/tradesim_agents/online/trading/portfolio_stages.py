@@ -19,7 +19,7 @@ from tradesim.engine import (
     load_account,
     load_vol_state,
     observe_legs,
-    scale_column,
+    store_vol_state,
     weight_per_target,
 )
 from tradesim.policies import Policy
@@ -210,8 +210,10 @@ def _blend(
         is_ordered[:] = True
 
     # If one policy's own targets reach the book unchanged, the book scales them just as that policy's account does.
-    is_passed_on = len(funded) == 1 and not np.isnan(orders[is_ordered]).any()
+    is_passed_on = shares[funded].tolist() == [1] and not np.isnan(orders[is_ordered]).any()
     is_sized = bool(context.simulation.settings.portfolio_vol) and not is_passed_on
+    if context.simulation.settings.portfolio_vol and is_passed_on:
+        _take_over_overshoot(accounts.ledgers[0, funded[0]], accounts.ledgers[0, BOOK], context.symbols)
 
     blend = np.zeros(len(orders))
     for policy, order in zip(funded, orders.T, strict=True):
@@ -227,6 +229,13 @@ def _blend(
             targets = context.as_targets(time_index, weights)
         blend += shares[policy] * targets
     _set_targets(context, batch, index, BOOK, accounts, guard, limits, np.where(is_ordered, blend, np.nan), is_sized)
+
+
+def _take_over_overshoot(policy_ledger: np.ndarray, book_ledger: np.ndarray, symbols: int) -> None:
+    """Make the book correct `portfolio_vol` by this policy's past returns, since its own may be of other policies."""
+    of_policy = load_vol_state(policy_ledger, symbols)
+    state = load_vol_state(book_ledger, symbols)._replace(surprises=of_policy.surprises, years=of_policy.years)
+    store_vol_state(state, book_ledger, symbols)
 
 
 def _standing_targets(context: Context, time_index: int, ledger: np.ndarray) -> np.ndarray:
@@ -255,7 +264,7 @@ def _set_targets(
     ledger = accounts.ledgers[0, holder]
     current = context.as_targets(time_index, context.held_weights(time_index, ledger))
     decisions = batch.decisions[index, holder]
-    weights, vol_scale = context.limited_weights(time_index, targets, ledger, is_sized)
+    weights, vol_state = context.limited_weights(time_index, targets, ledger, is_sized)
     scaled = np.where(np.isnan(targets + weights), np.nan, context.as_targets(time_index, weights))
     _limit_targets(scaled, current, batch.stale[index], guard, limits, decisions)
     is_final = is_sized or not np.array_equal(decisions["target"], scaled, equal_nan=True)
@@ -269,7 +278,7 @@ def _set_targets(
     accounts.legs["target"][:, holder] = decisions["target"]
     if is_final and context.simulation.market.limits:  # The step applies no limit to a pending order.
         np.copyto(legs[:, _PENDING_WEIGHT], weights, where=~np.isnan(weights))
-        ledger[scale_column(context.symbols)] = vol_scale
+        store_vol_state(vol_state, ledger, context.symbols)
         accounts.legs["target"][:, holder] = np.nan
 
 

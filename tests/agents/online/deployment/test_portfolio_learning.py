@@ -80,6 +80,16 @@ def test_portfolio_vol_does_not_give_a_canary_the_risk_that_a_flat_production_le
     assert 0 < table(folder, "fills").groupby("time")["target"].agg(lambda each: each.abs().sum()).max() <= 0.05 * 3
 
 
+def test_portfolio_vol_does_not_give_a_canary_the_whole_risk_when_there_is_no_production(folder, tmp_path):
+    bars = relative_signal(SYMBOLS, 215, 0.1, 0)
+    market = {"portfolio_vol": 0.1, "max_gross": 3}
+    online(before(bars, FIRST_BARS), relative_policy(tmp_path / "first", 0, **market), folder, NO_RETRAINING)
+    manage.rollback(folder, None, "")
+    manage.promote(folder, str(relative_policy(tmp_path / "second", 1, **market)), "5%", "")
+    online(bars, None, folder)
+    assert 0 < table(folder, "fills").groupby("time")["target"].agg(lambda each: each.abs().sum()).max() <= 0.05 * 3
+
+
 def test_capital_moves_between_rebalances(folder, tmp_path):
     bars = relative_signal(3, 80, 0.0, 0)
     online(before(bars, 70), relative_policy(tmp_path / "first", rebalance=1000), folder, NO_RETRAINING)

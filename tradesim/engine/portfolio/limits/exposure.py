@@ -26,7 +26,7 @@ class _Ramp(NamedTuple):
     low: float  # for shorts
 
 
-@subroutine
+@rule
 def fit_exposures(
     market: Market, time_index: int, wanted: Array, scale: float, fixed: Array, free: Array
 ) -> tuple[int, float]:
@@ -35,6 +35,14 @@ def fit_exposures(
     A symbol whose `wanted` weight is NaN gets no order. Return the `Limit` bits of the limits that acted, and the
     factor by which `max_gross` shrank the weights.
     """
+    return cut_exposures(market, time_index, wanted, scale, fixed, free, True)
+
+
+@subroutine
+def cut_exposures(
+    market: Market, time_index: int, wanted: Array, scale: float, fixed: Array, free: Array, both_sides: bool
+) -> tuple[int, float]:
+    """Do as `fit_exposures` does. Without `both_sides`, leave any beta that only cuts from both sides can remove."""
     past_max_weight = False
     past_min_weight = False
     fixed_gross = 0.0
@@ -52,13 +60,13 @@ def fit_exposures(
     acted = team_bits(Limit.MAX_WEIGHT * past_max_weight + Limit.MIN_WEIGHT * past_min_weight)
 
     acted |= _limit_net(market, fixed, free)
-    acted |= _limit_beta(market, time_index, fixed, free)
+    acted |= _limit_beta(market, time_index, fixed, free, both_sides)
     shrinkage = gross_scale(gross_of(market, free), fixed_gross, market.rules[0])
     if shrinkage < 1.0:
         acted |= Limit.MAX_GROSS
         scale_sides(market, free, shrinkage, shrinkage)
     if fixed_gross > 0.0:  # The fixed parts did not shrink with the rest, so the balance may have changed.
-        acted |= _limit_beta(market, time_index, fixed, free)
+        acted |= _limit_beta(market, time_index, fixed, free, both_sides)
         acted |= _limit_net(market, fixed, free)
     return acted, shrinkage
 
@@ -112,11 +120,11 @@ def _limit_net(market: Market, fixed: Array, free: Array) -> int:
 
 
 @subroutine
-def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array) -> int:
+def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array, both_sides: bool) -> int:
     """Shrink positions until the portfolio's beta is within `max_beta`, and return the bit if that acted.
 
     The positions that add to the excess are shrunk in proportion, as far as `max_net` allows. Any excess that remains
-    is removed from both sides together.
+    is removed from both sides together, if `both_sides` allows that.
     """
     limits = market.limits.rules[0]
     if limits.max_beta == math.inf:
@@ -150,7 +158,7 @@ def _limit_beta(market: Market, time_index: int, fixed: Array, free: Array) -> i
     for symbol in own_symbols(market.rules.size):
         if free[symbol] * sign * betas[symbol] > 0.0:
             free[symbol] *= 1.0 - cut
-    if is_stopped:
+    if is_stopped and both_sides:
         _cut_both_sides(market, betas, sign, excess - cut * added_beta, free)
     return 0 | Limit.MAX_BETA
 

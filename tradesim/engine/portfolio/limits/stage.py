@@ -16,6 +16,7 @@ from tradesim.engine.ledger import (
     load_vol_state,
     scale_column,
     store_pending_weight,
+    store_vol_state,
     worksheet_of,
 )
 from tradesim.engine.legs import new_leg, value_at
@@ -31,11 +32,11 @@ from tradesim.engine.types import Array, Limit, Limits, Market, Reason, Variant,
 @subroutine
 def limit_weights(
     variant: Variant, market: Market, time_index: int, targets: Array, state: VolState, sheet: Worksheet
-) -> tuple[int, float]:
+) -> tuple[int, VolState]:
     """Write the weight to order in each symbol into `sheet.wanted`, or NaN if there is no order. No later bar is read.
 
     The caller fills in `sheet.held`, and puts in `sheet.fixed` the weight that each symbol has if it gets no order.
-    Return the `Limit` bits of the limits that acted, and the factor that `portfolio_vol` applied.
+    Return the `Limit` bits of the limits that acted, and what `portfolio_vol` is to remember afterwards.
     """
     wanted, fixed, free, _, _ = sheet
     leaves_universe = False
@@ -60,9 +61,8 @@ def limit_weights(
     leaves_universe = team_any(leaves_universe)
 
     limits = market.limits.rules[0]
-    scale = state.scale
     if limits.portfolio_vol > 0.0:
-        acted, scale = fit_volatility(market, time_index, wanted, state, fixed, free)
+        acted, state = fit_volatility(market, time_index, wanted, state, fixed, free)
     else:
         acted, _ = fit_exposures(market, time_index, wanted, 1.0, fixed, free)
     if acted & (Limit.MAX_NET | Limit.MAX_BETA) and gross_of(market, free) <= ROUNDING < wanted_gross:
@@ -73,7 +73,7 @@ def limit_weights(
     for symbol in own_symbols(market.rules.size):
         if not math.isnan(wanted[symbol]):
             wanted[symbol] = fixed[symbol] + (free[symbol] if abs(free[symbol]) > ROUNDING else 0.0)
-    return acted | (Limit.UNIVERSE * leaves_universe), scale
+    return acted | (Limit.UNIVERSE * leaves_universe), state
 
 
 @rule
@@ -100,12 +100,12 @@ def order_within_limits(
     sheet = worksheet_of(ledger, market.rules.size)
     _read_positions(variant, market, time_index, opening, ledger, sheet)
     state = load_vol_state(ledger, market.rules.size)
-    acted, scale = limit_weights(variant, market, time_index, targets, state, sheet)
+    acted, state = limit_weights(variant, market, time_index, targets, state, sheet)
     for symbol in own_symbols(market.rules.size):
         if not (limits.members[time_index, symbol] and math.isnan(targets[symbol])):
             store_pending_weight(sheet.wanted[symbol], ledger, symbol)
     wait_for_team()
-    ledger[scale_column(market.rules.size)] = scale
+    store_vol_state(state, ledger, market.rules.size)
     return False, acted
 
 

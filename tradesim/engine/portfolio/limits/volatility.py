@@ -20,11 +20,11 @@ SHORTFALL = 1.1  # The volatility counts as below its target if the weights coul
 @rule
 def fit_volatility(
     market: Market, time_index: int, wanted: Array, state: VolState, fixed: Array, free: Array
-) -> tuple[int, float]:
+) -> tuple[int, VolState]:
     """Write into `free` the `wanted` weights, less their `fixed` parts, scaled to `portfolio_vol` within the limits.
 
-    Return the `Limit` bits of the limits that acted, and the ratio of the new weights to the wanted ones. `state.scale`
-    is that ratio at the previous rebalance, or 0 if there has been none.
+    Return the `Limit` bits of the limits that acted, and the new state. Its `scale` is the ratio of the new weights to
+    the wanted ones. `state.scale` is that ratio at the previous rebalance, or 0 if there has been none.
     """
     last_scale = state.scale
     target = aimed_volatility(market.limits.rules[0].portfolio_vol, state)
@@ -63,13 +63,13 @@ def fit_volatility(
         applied = _applied_scale(market, wanted, fixed, free)
 
     if applied == 0.0:  # Nothing is held, so there is no new scale.
-        return acted, last_scale
+        return acted, state
     acted |= Limit.PORTFOLIO_VOL
     if not is_on_target and gross_room < 1.0 + CLOSE_ENOUGH:
         acted |= Limit.MAX_GROSS
     if vol_room > SHORTFALL:
         acted |= Limit.BELOW_PORTFOLIO_VOL
-    return acted, applied
+    return acted, VolState(applied, target, state.surprises, state.years)
 
 
 @rule
