@@ -57,6 +57,7 @@ from .reading.schema import remember_zones as remember_zones
 from .risk.estimate import is_enough_risk_history as is_enough_risk_history
 from .risk.estimate import risk_model as risk_model
 from .risk.model import RiskModel as RiskModel
+from .risk.model import portfolio_variance as portfolio_variance
 from .schedule import PATTERN_WEEKS as PATTERN_WEEKS
 from .schedule_settings import MONTHS_TO_END as MONTHS_TO_END
 from .settings import ADJUSTMENTS as ADJUSTMENTS

@@ -11,7 +11,7 @@ from tradesim.compiler import compiled, index, rule
 from tradesim.engine import Group, Simulation
 from tradesim.market import ForecastRule
 from tradesim.policies import NoTradeBand, band_centre, band_edges, rule_position
-from tradesim_agents.forecast.sample import next_returns
+from tradesim_agents.forecast.sample import next_returns, variance_drag
 
 THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)  # that are tried
 MAX_RUNS = 16  # of consecutive rows, on which they are tried
@@ -88,8 +88,8 @@ class RuleSearch(NamedTuple):
             )
             return cls(search_rows, targets, costs, None, bars_per_decision, settings.has_impact, not has_min_size)
         volatility_unit = np.median(simulation.market.bars["vol"][rows])
-        variance_drag = exposure * float(volatility_unit * next_returns(simulation, rows).var()) / 2
-        return cls(search_rows, targets, costs, variance_drag, bars_per_decision=1, has_impact=settings.has_impact)
+        drag = exposure * float(variance_drag(volatility_unit, next_returns(simulation, rows)))
+        return cls(search_rows, targets, costs, drag, bars_per_decision=1, has_impact=settings.has_impact)
 
     def best_rule(self, forecast: np.ndarray, slope: float, expected: np.ndarray | None = None) -> RuleChoice:
         """Return the no-trade-band rule that earns most after costs from this forecast.

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -142,6 +142,14 @@ def next_returns(simulation: Simulation, rows: np.ndarray, until_close: bool = F
         part = slice(start, start + BARS_PER_PASS)
         returns[part] = _next_returns(simulation, bars, rows[part], until_close)
     return returns
+
+
+def variance_drag(volatility_unit: Any, returns: np.ndarray) -> Any:
+    """Return the growth that variance takes in a bar from a position as large as the equity: half its variance.
+
+    The `returns`, and the result, are in units of ATR over the close. `volatility_unit` is one such unit or an array.
+    """
+    return volatility_unit * returns.var() / 2
 
 
 def _next_returns(simulation: Simulation, bars: np.ndarray, rows: np.ndarray, until_close: bool) -> np.ndarray:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tradesim.engine import PNL_SCALE
-from tradesim_agents.forecast.sample import next_returns, tradable_rows
+from tradesim_agents.forecast.sample import next_returns, tradable_rows, variance_drag
 from tradesim_agents.learners.problem import Problem
 
 HALF_KEPT_BARS = 200_000  # with this many training bars, half of the residual is kept
@@ -127,7 +127,7 @@ class AllActionRewards:
         per_held[rows + 1] = gaps * volatility_in_price[rows] / np.where(next_volatility > 0, next_volatility, np.inf)
         per_squared_target = np.zeros(len(bars))
         if problem.expected_returns is not None:
-            per_squared_target = simulation.market.bars["vol"] * returns.var() / 2
+            per_squared_target = variance_drag(simulation.market.bars["vol"], returns)
 
         shares = _equity_shares(problem)
         columns = [per_target * shares, per_held * shares * settings.largest_position, per_squared_target * shares**2]

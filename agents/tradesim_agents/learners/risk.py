@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tradesim.market import RiskModel
+from tradesim.market import RiskModel, portfolio_variance
 
 
 def invert_with_torch(matrices: Tensor) -> Tensor:
@@ -27,10 +27,8 @@ class RiskTensors(NamedTuple):
 
     def volatility_of(self, weights: Tensor) -> Tensor:
         """Return the yearly volatility that is predicted for (..., symbols) weights, as (..., 1). It is above 0."""
-        risks = weights * self.volatility
-        factor_risks = (risks[..., None] * self.loadings).sum(-2)
-        variance = factor_risks.square().sum(-1, keepdim=True) + (risks.square() * self.specific).sum(-1, keepdim=True)
-        return (variance + 1e-14).sqrt()
+        variance = portfolio_variance(weights * self.volatility, self.loadings, self.specific)
+        return (variance[..., None] + 1e-14).sqrt()
 
 
 class RiskHistory:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -55,7 +55,12 @@ class RiskModel(NamedTuple):
 
     def volatility_of(self, weights: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
         """Return the yearly volatility that is predicted for the weights at each time."""
-        return np.sqrt(_variances(weights, self.times_covariance(weights, times)))
+        indices = self._indices(times)
+        variances = np.empty(len(weights))
+        for rows, refresh in self.stretches(indices):
+            risks = _without_nans(weights[rows]) * self.volatility[indices[rows]]
+            variances[rows] = portfolio_variance(risks, *self.factors(refresh))
+        return np.sqrt(variances)
 
     def betas(self, benchmark: np.ndarray, times: Times = ALL_TIMES) -> np.ndarray:
         """Return each symbol's predicted beta to the portfolio whose weights are `benchmark`, as (times, symbols).
@@ -63,7 +68,7 @@ class RiskModel(NamedTuple):
         The betas are 0 at a time when the benchmark holds nothing.
         """
         covariances = self.times_covariance(benchmark, times)
-        variances = _variances(benchmark, covariances)
+        variances = np.einsum("ts,ts->t", _without_nans(benchmark), covariances)
         covariances /= np.where(variances > 0, variances, 1)[:, None]
         return covariances
 
@@ -85,9 +90,14 @@ class RiskModel(NamedTuple):
         return np.arange(times.start, times.stop, times.step) if isinstance(times, range) else np.asarray(times)
 
 
-def _variances(weights: np.ndarray, covariances: np.ndarray) -> np.ndarray:
-    """Return each time's portfolio variance, from the weights and each symbol's covariance with the portfolio."""
-    return np.einsum("ts,ts->t", _without_nans(weights), covariances)
+def portfolio_variance(risks: Any, loadings: Any, specific: Any) -> Any:
+    """Return the variance of each portfolio whose weights times volatilities are the (..., symbols) `risks`.
+
+    The correlations are in factor form. The arguments may be NumPy arrays or torch tensors. The compiled step has its
+    own loop, in `engine/portfolio/limits/volatility.py`, because it cannot allocate arrays.
+    """
+    factor_risks = (risks[..., None, :] @ loadings)[..., 0, :]
+    return (factor_risks**2).sum(-1) + (risks**2 * specific).sum(-1)
 
 
 def _without_nans(values: np.ndarray) -> np.ndarray:
