@@ -225,6 +225,18 @@ def test_look_ahead_is_never_an_edge_and_cannot_be_vouched_for():
         assert any(reason.startswith("Causality is unverified") for reason in assessment["reasons"])
 
 
+def test_fixed_weights_and_constant_targets_need_no_check():
+    bars = tradesim.load_bars(symbol="IBM")[-60:]
+    changing = np.r_[np.ones(59), 0.5]
+    for policy, portfolio, causality in [
+        ({"IBM": 0.6}, True, "verified"),
+        (np.ones(60), False, "verified"),
+        (changing[:, None], True, "unverified"),
+        (changing, False, "unverified"),
+    ]:
+        assert tradesim.backtest(bars, policy, portfolio=portfolio).assessment["causality"] == causality
+
+
 def test_adjusted_prices_do_not_tell_of_later_dividends():
     raw = random_bars(300, every="B")
     raw["adj_close"] = raw["close"] * np.where(np.arange(300) < 200, 0.97, 1)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.weights import WeightsFunction
+from tradesim.backtesting.weights import Weights, WeightsFunction
 from tradesim.errors import format_list
 from tradesim.market.feature_names import USER_PREFIX
-from tradesim.policies.actor import FunctionActor
+from tradesim.policies.actor import Actor, FunctionActor, Targets
 from tradesim.strategies.causality import Causality, worst
 
 BUILT_IN = Causality("verified", "")  # tradesim's own rules and features, of which the verdict need say nothing
@@ -54,7 +54,8 @@ def _findings(record: Record) -> Iterator[Causality | None]:
         yield _about_ready_made(record.causality, made_by_tradesim)
         yield of_features
         return
-    if record.targets_name or isinstance(record.actor, FunctionActor | WeightsFunction):
+    has_varying_targets = record.targets_name and not _is_constant(record.actor)
+    if has_varying_targets or isinstance(record.actor, FunctionActor | WeightsFunction):
         yield UNCHECKED_TARGETS
 
     layout = record.simulation.layout
@@ -68,6 +69,14 @@ def _findings(record: Record) -> Iterator[Causality | None]:
         )
     if set(observed) & set(panel.computed):
         yield of_features
+
+
+def _is_constant(actor: Actor | None) -> bool:
+    """Return whether the user's weights or targets are the same at every bar, so that no bar can have changed them."""
+    if not isinstance(actor, Weights | Targets):
+        return False
+    targets = actor.table if isinstance(actor, Weights) else actor.values
+    return bool((targets == targets[0]).all())
 
 
 def _about_ready_made(finding: Causality | None, made_by_tradesim: Sequence[str]) -> Causality | None:
