@@ -1,5 +1,7 @@
 """The metrics of a backtest, on equity curves chosen by hand."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,6 +51,24 @@ def test_cagr_does_not_depend_on_the_row_count(rows):
     assert (metrics["cagr"], metrics["total_return"]) == pytest.approx((0.1, 0.21))
 
 
+@pytest.mark.parametrize(("days", "expected"), [(6, None), (7, 1.01 ** (365.25 / 7) - 1)])
+def test_a_yearly_return_needs_a_week_of_bars(days, expected):
+    assert metrics_of(np.linspace(100, 101, days + 1))["cagr"] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_a_few_minute_bars_get_no_yearly_return_in_the_verdict_or_the_report(tmp_path):
+    bars = random_bars(90, every="min")
+    result = backtest(bars, "momentum", benchmark=bars.set_index("timestamp")["close"])
+    test = result.assessment["net_return"]
+    assert (result.metrics["cagr"], test["yearly"], test["yearly_interval"]) == (None, None, None)
+    assert result.assessment["benchmark"]["active_return"] is None
+    assert f"The net return is {test['bps']:+.2f} bp a bar (95% interval" in str(result)
+    assert "% a year" not in str(result)
+    result.save(tmp_path / "saved")
+    assert not re.search(r"\de\+\d+%", (tmp_path / "saved" / "report.html").read_text())
+
+
 @pytest.mark.parametrize(("equity", "deepest"), [([100, 90, 75], -0.25), ([50, 55, 52, 60, 54, 58], -0.1), ([1, 2], 0)])
 def test_drawdown(equity, deepest):
     assert metrics_of(equity)["max_drawdown"] == pytest.approx(deepest)
@@ -69,7 +89,7 @@ def test_turnover_exposure_and_costs():
 
 def test_time_after_ruin_does_not_flatter_the_sharpe():
     short, long = (
-        trade(bars_of(100, 100, 101, *[50] * after), "buy-and-hold", positions=(0, 500)).metrics for after in (1, 4)
+        trade(bars_of(100, 100, 101, *[50] * after), "buy-and-hold", positions=(0, 500)).metrics for after in (1, 5)
     )
     assert (long["total_return"], long["cagr"], long["max_drawdown"]) == (-1, -1, -1)
     assert long["sharpe"] == pytest.approx(short["sharpe"])

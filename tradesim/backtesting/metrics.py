@@ -9,7 +9,8 @@ from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
 
 RUIN_FLOOR = 1e-6  # the share of its equity that a ruined account is taken to keep, so that its log return is finite
 MAX_LOG_GROWTH = 700  # The exponential of much more overflows a float.
-MAX_PLAIN_RETURN = 1e4  # A larger return is written with an exponent.
+MAX_PLAIN_RETURN = 1e4  # A larger return is written only as being beyond this.
+MIN_YEARS = 6.5 * DAY_NS / YEAR_NS  # Under about a week, a return says nothing as a yearly rate, and none is given.
 MIN_DEVIATION = 1e-14  # A steady return has a smaller one, which is only rounding error.
 MIN_BARS_PER_CYCLE = 1.5  # Bars are counted over whole weeks or days only if one of those holds more than this many.
 
@@ -80,8 +81,10 @@ def sortino(returns: np.ndarray) -> float | None:
 def cagr(growth: float, years: float) -> float | None:
     """Return the compound annual growth rate, as a fraction, of equity that is multiplied by `growth` over `years`.
 
-    Return None if it is too large for a float.
+    Return None if the time is shorter than a week, or if the rate is too large for a float.
     """
+    if years < MIN_YEARS:
+        return None
     try:
         return math.pow(growth, 1 / years) - 1
     except OverflowError:
@@ -97,16 +100,24 @@ def yearly_return(bps: float, bars_per_year: float, fixed_size: bool = False) ->
     return float(total) if fixed_size else math.expm1(min(total, MAX_LOG_GROWTH))
 
 
-def describe_return(bps: float, bars_per_year: float, fixed_size: bool = False) -> str:
-    """Return a mean return in words, for a year and for a bar, as in "+9.1% a year (+3.46 bp a bar)"."""
-    return f"{format_percent(yearly_return(bps, bars_per_year, fixed_size))} a year ({bps:+z.2f} bp a bar)"
+def has_yearly_return(bars: float, bars_per_year: float) -> bool:
+    """Return whether this many bars last long enough, about a week, for their return to be given as a yearly rate."""
+    return bars / bars_per_year >= MIN_YEARS
+
+
+def describe_return(bps: float, bars_per_year: float, bars: float = math.inf) -> str:
+    """Return a mean return in words, as in "+9.1% a year (+3.46 bp a bar)". Too few `bars` get no yearly rate."""
+    for_a_bar = f"{bps:+z.2f} bp a bar"
+    if not has_yearly_return(bars, bars_per_year):
+        return for_a_bar
+    return f"{format_percent(yearly_return(bps, bars_per_year))} a year ({for_a_bar})"
 
 
 def format_percent(fraction: float, decimals: int = 1) -> str:
-    """Format a fraction as a percentage with its sign. A huge one is written with an exponent."""
+    """Format a fraction as a percentage with its sign. A huge one is written as "over +1,000,000%"."""
     if abs(fraction) < MAX_PLAIN_RETURN:
         return f"{fraction:+z,.{decimals}%}"
-    return f"{100 * fraction:+.2g}%"
+    return f"{'over' if fraction > 0 else 'under'} {math.copysign(MAX_PLAIN_RETURN, fraction):+,.0%}"
 
 
 def curve_metrics(

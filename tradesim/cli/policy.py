@@ -78,7 +78,7 @@ def _estimates(row: dict[str, Any]) -> list[str]:
     """Return the table cells for a row's return a year and a bar, and for its Sharpe ratio, with 95% intervals."""
 
     def with_interval(key: str, style: str) -> list[str]:
-        ends = (tables.figure(end, style) for end in row[f"{key}_interval"])
+        ends = (tables.figure(end, style) for end in row[f"{key}_interval"] or [None])
         return [tables.figure(row[key], style), " to ".join(ends)]
 
     return [*with_interval("yearly_return", "+z,.1%"), f"{row['return_bps']:+z.2f}", *with_interval("sharpe", "+z.2f")]

@@ -12,7 +12,7 @@ import pandas as pd
 
 from tradesim import runs
 from tradesim.backtesting.baselines import BASELINES
-from tradesim.backtesting.metrics import drawdown, periods_per_year, simple_returns, yearly_return
+from tradesim.backtesting.metrics import drawdown, has_yearly_return, periods_per_year, simple_returns, yearly_return
 from tradesim.config import read_toml
 from tradesim.errors import InputError, grouping_notices, notify
 from tradesim.evaluation.backtest import backtest_with
@@ -87,12 +87,16 @@ def compare(names: Sequence[str], bars: Source, given: dict[str, Any]) -> dict[s
         }
 
     none_compounds = all(result.has_fixed_size for result in results.values())
+    differences = _differences(samples, bootstrap, partial(yearly, fixed_size=none_compounds))
+    if not has_yearly_return(len(times) - 1, bars_per_year):
+        for row in (*figures.values(), *differences):
+            row.update(yearly_return=None, yearly_return_interval=None)
     return {
         "start": times[0].isoformat(),
         "end": times[-1].isoformat(),
         "bars": len(times),
         "runs": figures,
-        "differences": _differences(samples, bootstrap, partial(yearly, fixed_size=none_compounds)),
+        "differences": differences,
     }
 
 

@@ -115,11 +115,15 @@ def _factors(comparison: Comparison) -> Exhibit:
     if factors is None:
         return Exhibit("Factor loadings", pd.DataFrame())
     table = pd.DataFrame({"loading": factors["loadings"], "interval": factors["loading_intervals"]})
-    low, high = map(format_percent, factors["yearly_interval"])
+    if factors["yearly"] is None:
+        alpha = "{:+z.2f} bp a bar (95% interval {:+z.2f} to {:+z.2f})".format(factors["bps"], *factors["interval_bps"])
+    else:
+        low, high = map(format_percent, factors["yearly_interval"])
+        alpha = f"{format_percent(factors['yearly'])} a year (95% interval {low} to {high})"
     note = (
         "A loading of 0.5 means that the policy gains 0.5% when that factor gains 1% and the others stand still. "
         f"Over {describe_periods(factors)}, the factors explain {factors['r_squared']:.0%} of the variance of its "
-        f"returns. They leave an alpha of {format_percent(factors['yearly'])} a year (95% interval {low} to {high}). "
+        f"returns. They leave an alpha of {alpha}. "
         "The verdict's alpha also allows for holding the traded symbols, and for any benchmark."
     )
     formats = {"factor": ("Factor", ""), "loading": ("Loading", "+z.2f"), "interval": ("95% interval", "+z.2f")}

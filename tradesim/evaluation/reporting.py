@@ -56,6 +56,7 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
     symbols = symbols_table(results)
     ranking = list(symbols.index)
     risk = shown_risk(first)
+    yearly = partial(yearly_return, bars_per_year=first.metrics["periods_per_year"])
     return Report(
         title,
         _subtitle(comparison),
@@ -67,7 +68,7 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
         descriptions=DESCRIPTIONS | (PORTFOLIO_DESCRIPTIONS if is_portfolio else {}),
         metrics_note=_metrics_note(comparison),
         zone=comparison.simulation.panel.zone,
-        yearly_return=partial(yearly_return, bars_per_year=first.metrics["periods_per_year"]),
+        yearly_return=None if first.metrics["cagr"] is None else yearly,
         accounts=len(first.records),
         equity=comparison.policy.equity,
         baselines={key: group.equity for key, group in baselines.items()},

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.metrics import additive_returns, format_percent, simple_returns, yearly_return
+from tradesim.backtesting.metrics import (
+    additive_returns,
+    format_percent,
+    has_yearly_return,
+    simple_returns,
+    yearly_return,
+)
 from tradesim.validation.statistics import MIN_BLOCKS, Bootstrap, interquartile_mean, interval, resampled_sharpe
 
 DECIMALS = 12  # Averaging seeds that are all equal leaves a rounding error beyond these.
@@ -47,6 +53,7 @@ class RlAdded(NamedTuple):
 
     sharpe: Gain  # in the yearly Sharpe ratio
     yearly_return: Gain  # as a fraction
+    is_yearly: bool = True  # Under a week of bars, `yearly_return` is the gain over those bars, and not over a year.
 
     @classmethod
     def measure(
@@ -59,6 +66,8 @@ class RlAdded(NamedTuple):
         """
         bars = len(rule) - 1
         bootstrap = Bootstrap(bars)
+        is_yearly = has_yearly_return(bars, periods_per_year)
+        bars_compounded = periods_per_year if is_yearly else bars
 
         def sharpe_ratios(curves: Sequence[np.ndarray]) -> np.ndarray:
             per_bar = resampled_sharpe([simple_returns(curve, fixed_size) for curve in curves], bootstrap)
@@ -66,7 +75,7 @@ class RlAdded(NamedTuple):
 
         def yearly_returns(curves: Sequence[np.ndarray]) -> np.ndarray:
             means = interquartile_mean([bootstrap.means(additive_returns(curve, fixed_size)) for curve in curves])
-            return np.array([yearly_return(1e4 * mean, periods_per_year, fixed_size) for mean in means])
+            return np.array([yearly_return(1e4 * mean, bars_compounded, fixed_size) for mean in means])
 
         def gain(differences: np.ndarray) -> Gain:
             differences = differences.round(DECIMALS)
@@ -76,14 +85,15 @@ class RlAdded(NamedTuple):
 
         in_sharpe = gain(sharpe_ratios(agent_seeds) - sharpe_ratios([rule]))
         in_return = gain(yearly_returns(agent_seeds) - yearly_returns([rule]))
-        return cls(in_sharpe, in_return)
+        return cls(in_sharpe, in_return, is_yearly)
 
     def describe(self) -> str:
         """Return the sentences that state the gains, to stand beside the verdict."""
         if self.sharpe == self.yearly_return == Gain(0, [0, 0]):
             return "RL added nothing: on these bars the policy trades exactly as its forecast's rule does."
         in_sharpe = f"{self.sharpe.value:+z.2f} to the Sharpe ratio of the forecast's rule"
-        in_return = f"{format_percent(self.yearly_return.value)} to its yearly return"
+        which_return = "yearly return" if self.is_yearly else "return on these bars"
+        in_return = f"{format_percent(self.yearly_return.value)} to its {which_return}"
         if self.sharpe.interval is None or self.yearly_return.interval is None:
             return f"RL added {in_sharpe}, and {in_return}. There are too few bars to tell that from luck."
         sharpe_ends = " to ".join(f"{end:+z.2f}" for end in self.sharpe.interval)
@@ -99,8 +109,9 @@ def with_rl_added(verdict: dict[str, Any], added: RlAdded | None) -> dict[str, A
     """
     if added is None:
         return verdict | {"rl_added": None, "rl_added_return": None}
+    yearly, ends = added.yearly_return if added.is_yearly else (None, None)
     return verdict | {
         "rl_added": {"sharpe": added.sharpe.value, "interval": added.sharpe.interval},
-        "rl_added_return": {"yearly": added.yearly_return.value, "interval": added.yearly_return.interval},
+        "rl_added_return": {"yearly": yearly, "interval": ends},
         "reasons": [*verdict["reasons"], added.describe()],
     }

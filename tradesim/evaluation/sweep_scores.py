@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.metrics import log_returns, periods_per_year, simple_returns, yearly_return
+from tradesim.backtesting.metrics import has_yearly_return, log_returns, periods_per_year, simple_returns, yearly_return
 from tradesim.evaluation.comparison import SeedGroup, mean_curve, sharpe_and_shape
 from tradesim.evaluation.result import BacktestResult
 from tradesim.market.panel import Panel
@@ -22,7 +22,7 @@ class TrialScore(NamedTuple):
     """How one trial did on the scoring bars, net of costs and of the risk-free rate."""
 
     return_bps: float  # mean log return a bar
-    yearly_return: float  # the same, compounded over a year
+    yearly_return: float | None  # the same, compounded over a year; None for under a week of bars
     sharpe: float | None  # annualised; None if it stayed flat
 
 
@@ -69,7 +69,8 @@ class TrialScores:
         self._log_returns[trial] = returns
         self._moments[trial] = moments
         bps = float(1e4 * returns.mean())
-        yearly = yearly_return(bps, self._bars_per_year)
+        is_long_enough = has_yearly_return(len(returns), self._bars_per_year)
+        yearly = yearly_return(bps, self._bars_per_year) if is_long_enough else None
         return TrialScore(bps, yearly, moments.sharpe * self._annualiser if moments else None)
 
     def selection_bias(self, winner: int) -> SelectionBias:

@@ -20,7 +20,7 @@ LOG_SCALE_SPAN = 10  # An axis is logarithmic if its largest value is this many 
 
 VALIDATION_RETURN = "validation_return_bps"
 LEARNING_CURVES = {
-    VALIDATION_RETURN: "Validation return a year",
+    VALIDATION_RETURN: "Validation return, basis points a bar",
     "return_bps": "Training return, basis points a bar",  # One rollout's mean is too noisy to compound for a year.
     "reward": "Reward a step",
     "rollout_steps": "Rollout steps",
@@ -83,19 +83,21 @@ def learning(report: Report) -> list[Chart]:
     for column, title in LEARNING_CURVES.items():
         if column not in log:
             continue
-        is_yearly = column == VALIDATION_RETURN
-        is_unused = not log[column].fillna(0).any() and not is_yearly
+        is_validation = column == VALIDATION_RETURN
+        is_unused = not log[column].fillna(0).any() and not is_validation
         if is_unused:
             continue
+        to_yearly = report.yearly_return if is_validation else None
         traces = []
         for (name, run), colour in zip(runs, colours, strict=True):
             curve = run.set_index("step")[column].dropna()
-            if is_yearly:
-                curve = curve.map(report.yearly_return)
+            if to_yearly:
+                curve = curve.map(to_yearly)
             hover = "%{fullData.name} at step %{x:,}: %{y}<extra></extra>"
             traces.append(line(curve, name, colour, max_points, width=1.2) | {"hovertemplate": hover})
-        y_axis = {"rangemode": "tozero", "zeroline": True, "tickformat": ",.1~%" if is_yearly else ""}
-        charts.append(Chart(traces, {"height": 160, "xaxis": {"nticks": 5}, "yaxis": y_axis}, title))
+        y_axis = {"rangemode": "tozero", "zeroline": True, "tickformat": ",.1~%" if to_yearly else ""}
+        shown_title = "Validation return a year" if to_yearly else title
+        charts.append(Chart(traces, {"height": 160, "xaxis": {"nticks": 5}, "yaxis": y_axis}, shown_title))
     return charts
 
 

@@ -116,7 +116,8 @@ class Report:
     metrics_note: str = ""
 
     zone: str | None = None  # the time zone in which all times are shown; None is UTC
-    yearly_return: Callable[[float], float] = _as_fraction  # turns basis points a bar into a return a year
+    # It turns basis points a bar into a return a year. It is None if the bars are too few for that.
+    yearly_return: Callable[[float], float] | None = _as_fraction
     accounts: int = 1  # the number of separate accounts of which each curve is the mean
     equity: pd.Series | None = None  # the main curve, whose times are the time axis
     baselines: Mapping[str, pd.Series] = field(default_factory=dict)  # at the same times

@@ -12,7 +12,13 @@ import numpy as np
 from tradesim.backtesting.baselines import Baseline, benchmark_name
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.legs import LegRecord
-from tradesim.backtesting.metrics import additive_returns, periods_per_year, simple_returns, yearly_return
+from tradesim.backtesting.metrics import (
+    additive_returns,
+    has_yearly_return,
+    periods_per_year,
+    simple_returns,
+    yearly_return,
+)
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import replay, run_actor
 from tradesim.engine.settings import MarketSettings
@@ -27,7 +33,7 @@ ROUNDING_BPS = 1e-8  # A mean return this small is only rounding error.
 MIN_TIMING_SHARE = 0.05  # of the net return. A fixed mix can earn less than this just by drifting between rebalances.
 
 # A test's result holds the mean `bps` a bar, its 95% `interval_bps`, a `p_value` and its `z_score`.
-# `yearly` and `yearly_interval` give the first two for a year, as fractions.
+# `yearly` and `yearly_interval` give the first two for a year, as fractions. They are None for under a week of bars.
 Test = dict[str, Any]
 Money = Callable[[LegRecord], np.ndarray]  # gives an amount of money for each of one symbol's bars
 
@@ -259,11 +265,12 @@ class Backtests:
         bps = float(1e4 * estimates[0])
         interval_bps = (1e4 * interval(estimates, bootstrap.blocks)).tolist()
         yearly = partial(yearly_return, bars_per_year=self.bars_per_year, fixed_size=self._in_units)
+        is_long_enough = has_yearly_return(len(self.total.times) - 1, self.bars_per_year)
         return {
             "bps": bps,
             "interval_bps": interval_bps,
-            "yearly": yearly(bps),
-            "yearly_interval": list(map(yearly, interval_bps)),
+            "yearly": yearly(bps) if is_long_enough else None,
+            "yearly_interval": list(map(yearly, interval_bps)) if is_long_enough else None,
             "p_value": bootstrap.p_value(estimates),
             "z_score": bootstrap.z_score(estimates),
         }

@@ -165,19 +165,24 @@ def _describe(backtests: Backtests) -> list[str]:
 def _describe_test(test: Test) -> str:
     """Return a significance test in words, to follow a phrase such as "The net return is".
 
-    The text gives the estimate for a year with its 95% interval, the estimate for a bar, whether the test passes, and
-    its p-value.
+    The text gives the estimate with its 95% interval, whether the test passes, and its p-value.
     """
+    odds = "p<0.001" if test["p_value"] < 0.001 else f"p={test['p_value']:.3f}"
+    outcome = "passes" if is_significant(test) else "fails"
+    return f"{_describe_estimate(test)}. It {outcome} the one-sided {LEVEL:.0%} test: {odds}."
+
+
+def _describe_estimate(test: Test) -> str:
+    """Return a test's estimate for a year, with its interval, and for a bar. A very short test has only the second."""
+    style = f"+z.{_decimals(np.ptp(test['interval_bps']), at_least=2)}f"
+    for_a_bar = f"{test['bps']:{style}} bp a bar"
+    if test["yearly"] is None:
+        low, high = test["interval_bps"]
+        return f"{for_a_bar} (95% interval {low:{style}} to {high:{style}})"
     low, high = test["yearly_interval"]
     decimals = _decimals(100 * (high - low), at_least=1)
     yearly, low, high = (format_percent(figure, decimals) for figure in (test["yearly"], low, high))
-    bps = f"{test['bps']:+z.{_decimals(np.ptp(test['interval_bps']), at_least=2)}f}"
-    odds = "p<0.001" if test["p_value"] < 0.001 else f"p={test['p_value']:.3f}"
-    outcome = "passes" if is_significant(test) else "fails"
-    return (
-        f"{yearly} a year (95% interval {low} to {high}), or {bps} bp a bar. "
-        f"It {outcome} the one-sided {LEVEL:.0%} test: {odds}."
-    )
+    return f"{yearly} a year (95% interval {low} to {high}), or {for_a_bar}"
 
 
 def _decimals(width: float, at_least: int) -> int:

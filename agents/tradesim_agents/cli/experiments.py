@@ -100,7 +100,7 @@ def _show_sweep(result: framework.Result) -> None:
     overfitting = tables.figure(best["overfitting_probability"], ".2f")
     tables.say(f"Trial {best['trial']} of {len(result['trials'])} {outcome}: {values}")
     earned = f"{best['return_bps']:+.2f} bp a bar"
-    if "yearly_return" in best:  # The results of releases before 0.3.0 lack it.
+    if best.get("yearly_return") is not None:  # Very short sweeps lack it, as do those of releases before 0.3.0.
         earned = f"{_format_return(best['yearly_return'])} a year ({earned})"
     tables.say(f"  In validation it made {earned}, at a Sharpe ratio of {sharpe}.")
     tables.say(f"  Deflated Sharpe ratio {deflated}; probability of backtest overfitting {overfitting}.")

@@ -80,7 +80,9 @@ def _describe_estimate(bps: float, event: dict[str, Any]) -> str:
     """Return an estimated return in words. Events from before release 0.3.0 do not say how many bars a year has."""
     from tradesim.backtesting import describe_return
 
-    return describe_return(bps, event["bars_per_year"]) if "bars_per_year" in event else f"{bps:+.2f} bp a bar"
+    if "bars_per_year" not in event:
+        return f"{bps:+.2f} bp a bar"
+    return describe_return(bps, event["bars_per_year"], event["off_policy"]["rows"])
 
 
 def _show_change(result: framework.Result) -> None:

@@ -77,9 +77,10 @@ def _describe_overfitting(training_scores: dict[str, float], test_metrics: dict[
     if test_metrics["constant"] or training_bps <= max(test_bps / MIN_SHARE_KEPT, 0):
         return None
     bars_per_year = test_metrics["periods_per_year"]
+    test_bars = test_metrics["bars"] - 1  # They decide for both figures, so that the two can be compared.
     return (
-        f"It made {describe_return(training_bps, bars_per_year)} on the training bars, and "
-        f"{describe_return(test_bps, bars_per_year)} on the test bars. Most of what it "
+        f"It made {describe_return(training_bps, bars_per_year, test_bars)} on the training bars, and "
+        f"{describe_return(test_bps, bars_per_year, test_bars)} on the test bars. Most of what it "
         "learned was those bars' noise, or a pattern that has ended. Only the test figure says what to expect."
     )
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from tradesim.backtesting.combined import CombinedAccounts
-from tradesim.backtesting.metrics import periods_per_year, sharpe, simple_returns
+from tradesim.backtesting.metrics import has_yearly_return, periods_per_year, sharpe, simple_returns
 from tradesim.backtesting.record import Record
 from tradesim.errors import InputError, notify
 from tradesim.market.panel import Panel, Source
@@ -124,7 +124,7 @@ class Reference:
         ratio = sharpe(active)
         variance = benchmark.var(ddof=1)
         return {
-            "active_return": float(active.mean() * per_year),
+            "active_return": float(active.mean() * per_year) if has_yearly_return(len(active), per_year) else None,
             "tracking_error": float(active.std(ddof=1) * math.sqrt(per_year)),
             "information_ratio": None if ratio is None else ratio * math.sqrt(per_year),
             "beta": float(np.cov(returns, benchmark)[0, 1] / variance) if variance else 0.0,

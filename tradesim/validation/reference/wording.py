@@ -28,8 +28,10 @@ def describe_reference(benchmark: Mapping[str, Any] | None, factors: Mapping[str
     sentences = []
     if benchmark is not None:
         ratio = benchmark["information_ratio"]
+        active = benchmark["active_return"]
+        yearly = "not given for so short a time" if active is None else f"{format_percent(active)} a year"
         sentences.append(
-            f"Against {benchmark['name']}, the active return is {format_percent(benchmark['active_return'])} a year, "
+            f"Against {benchmark['name']}, the active return is {yearly}, "
             f"the tracking error is {benchmark['tracking_error']:.1%}, and the information ratio is "
             f"{'undefined' if ratio is None else f'{ratio:z.2f}'}."
         )

@@ -85,7 +85,8 @@ class OfflineGate:
         bars = len(performance.returns)
         return_bps = BPS_PER_UNIT * float(performance.returns.sum()) / max(bars, 1)
         bars_per_year = periods_per_year(np.unique(self._panel.aligned_times))
-        reason = f"The {origin} candidate earned {describe_return(return_bps, bars_per_year)} in {bars:,} later bars"
+        earned = describe_return(return_bps, bars_per_year, bars)
+        reason = f"The {origin} candidate earned {earned} in {bars:,} later bars"
         failures = [check["words"] for check in checks if not check["passed"]]
         if failures:
             reason += f", and was rejected: {failures[0]}"
