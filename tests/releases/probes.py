@@ -15,7 +15,7 @@ import runpy
 import shlex
 import sys
 import tomllib
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +27,8 @@ import pandas as pd
 
 import tradesim
 import tradesim_agents
+from tests.support.venues import ENVIRONMENT, Alpaca
+from tests.support.venues.fetching import stock_bars
 from tradesim.envs.sb3 import TradingVecEnv
 from tradesim.evaluation import load_policy
 
@@ -107,6 +109,20 @@ def commands(lines, files=()):
         status, stdout = command(line)
         seen[f"command {number}"] = {"status": status, "stdout": [json.loads(row) for row in stdout.splitlines()]}
     return plain(seen | {path: read(path) for path in files if Path(path).exists()})
+
+
+def commands_in(folder, lines):
+    """What each command prints when it is run inside a folder, such as one that has a log of tries."""
+    with chdir(folder):
+        return commands(lines)
+
+
+def fetch(end):
+    """What fetching a stock up to a date prints, from a loopback venue, and what the folder then holds."""
+    bars = stock_bars(80, splits={"2024-02-01": 4}, dividends={"2024-01-18": 0.5, "2024-04-02": 0.1})
+    with Alpaca(bars) as venue, mock.patch.dict(os.environ, ENVIRONMENT):
+        line = f"data fetch alpaca AAA --start 2024-01-01 --end {end} --out fetched --url {venue.url} --json"
+        return commands([line], files=["fetched/AAA.parquet"])
 
 
 def refusal(entry, settings):

@@ -34,6 +34,8 @@ from probes import BARS, OWN_CODE, PANEL, set_flags
 from scipy.signal import lfilter
 
 import tradesim
+from tests.support import live
+from tests.support.venues import ENVIRONMENT
 
 HERE = Path(__file__).resolve().parent
 MANUAL = Path(tradesim.__file__).parents[1] / "docs"
@@ -210,6 +212,29 @@ def stop_study_early(name):
     assert 0 < len(list(Path(name).glob("policies/*.safetensors"))) < 4, f"{name} was not stopped part of the way."
 
 
+def store_tries():
+    """Write a log of tries, in a folder of its own so that it counts none of the other cases."""
+    Path("counted").mkdir()
+    shutil.copy(BARS, "counted")
+    with chdir("counted"):
+        succeed("trials init --holdout 2020-01-25 --json")
+        for policy in ("momentum", "trend"):
+            succeed(f"backtest {BARS} --symbol AAA --policy {policy} --json")
+
+
+def store_live_registry():
+    """Write a registry that has traded a loopback venue's demo account, with fees, slippage and funding."""
+    policy = live.momentum_policy(Path("live.safetensors"), fee_bps=1)
+    bars = live.market_bars("binance", 90, 1)
+    with (
+        mock.patch.dict(os.environ, ENVIRONMENT),
+        live.venue_for("binance", bars, slippage_bps=7, fee_bps=4) as venue,
+        live.live(venue, policy, Path("live-registry")) as follower,
+    ):
+        live.trade_bars(follower, venue, 16)
+    policy.unlink()
+
+
 def store():
     """Fill the working folder."""
     write_inputs()
@@ -223,6 +248,8 @@ def store():
     for name in EXPORTED:
         succeed(f"export {name} {name}.onnx --json")
     succeed(f"backtest {PANEL} --policy portfolio --start 2021-05-01 --out backtest --json")
+    store_tries()
+    assert probes.fetch(end="2024-03-01")["command 1"]["status"] == 0
 
     here = f"{Path.cwd()}{os.sep}"
     for path in Path().glob("*/manifest.json"):  # each names the bars by their whole path
@@ -231,6 +258,7 @@ def store():
     with mock.patch.object(Path, "absolute", lambda path: Path.cwd() / path if path.suffix == ".sqlite" else path):
         for line in REGISTRIES:
             succeed(f"{line} --json")
+        store_live_registry()
     for path in Path().glob("*/registry.sqlite"):
         with closing(sqlite3.connect(path)) as database:
             database.execute("VACUUM")  # the log's dropped rows leave empty pages
@@ -397,6 +425,15 @@ def command_cases():
     yield "portfolio registry: read", run("ledger", *registry("portfolio-registry", "list", "show 1"))
     lines = [f"{PAPER_PORTFOLIO} --end 2021-04-08", f"{PAPER_PORTFOLIO} --out paper --json"]
     yield "portfolio registry: go on", case("commands", "network", lines=lines, files=within("paper", "metrics.json"))
+
+    lines = ["reconcile --registry live-registry", *registry("live-registry", "halt", "resume")]
+    yield "live registry: reconcile and halt", run("network", *lines)
+    yield "compare a stored backtest", run("ledger", "compare backtest portfolio")
+    yield "fetched bars: backtest", run("ledger", "backtest fetched --policy buy-and-hold")
+    yield "fetched bars: go on", case("fetch", "ledger", end="2024-04-15")
+    lines = ["trials list --json", f"backtest {BARS} --symbol AAA --policy buy-and-hold --json"]
+    yield "log of tries: go on", case("commands_in", "ledger", folder="counted", lines=lines)
+    yield "log of tries: unlock", case("commands_in", "keys", folder="counted", lines=["trials unlock --json"])
 
 
 def leaves(paths):

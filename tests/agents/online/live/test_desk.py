@@ -346,6 +346,15 @@ def test_alpaca_gets_whole_shares_and_the_fraction_from_a_split_is_sold_with_the
         assert sent(venue) == [3, -2, -4.5, 3]
 
 
+def test_the_orders_of_a_later_release_are_refused(folder):
+    folder.mkdir()
+    create_records(folder, Account("binance", "demo", True, 0, True, 20_000, 0))
+    with open_records(folder) as records:
+        records.sql.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match=r"orders\.sqlite has format version 2.*Upgrade"):
+        read_live(folder)
+
+
 def test_an_order_is_cut_to_the_venues_largest():
     instrument = Instrument(lot=0.001, min_units=0.001, max_units=120, min_value=5)
     assert next_order(500, 0, 100, instrument, 1e9) == 120
