@@ -54,6 +54,19 @@ def test_a_run_resumes_only_on_the_same_side_data_wherever_it_is():
     assert signal["targets"] == command("signal", "joined.csv", "--policy", run.path)["targets"]
 
 
+def test_a_saved_policy_refuses_a_shorter_delay_than_it_was_trained_with(tmp_path):
+    run = tradesim_agents.train(BARS, out="run", algo="forecast", side_data="side.csv", **DELAY, **SMALL)
+    refusal = "trained with side_delay = 20min, so with 0d it could see values before"
+    with pytest.raises(InputError, match=refusal):
+        tradesim.backtest(BARS, run, side_data=SIDE, side_delay="0d")
+    for allowed in ({"side_delay": "1200s"}, {"side_delay": "1mo"}, {"side_delay": "0d", "vouch": "side-delay"}):
+        assert tradesim.backtest(BARS, run, side_data=SIDE, **allowed).metrics["bars"] > 50
+
+    paper.online(BARS[:100], run.path, tmp_path / "registry", DELAY, side_data="side.csv", frozen=True)
+    with pytest.raises(InputError, match=refusal):
+        paper.online(BARS, None, tmp_path / "registry", {"side_delay": "0d"}, side_data="side.csv", frozen=True)
+
+
 def test_a_studys_workers_need_only_the_joined_bars(monkeypatch):
     run_jobs_in_process(monkeypatch)
     seen = []

@@ -48,6 +48,14 @@ def test_hourly_bars_get_each_event_once_whenever_they_are_updated(vendor, tmp_p
     assert_holds(tmp_path, bars, SINGLE_PRECISION)
 
 
+def test_a_fetched_split_counts_even_with_no_adjust_and_a_notice_says_so(tmp_path):
+    with Alpaca(stock_bars(40, splits={"2024-02-01": 4})) as venue:
+        fetch(venue, tmp_path, **DAILY)
+    with pytest.warns(tradesim.Notice, match="still count, even with --no-adjust"):
+        unadjusted = tradesim.backtest(tmp_path, "buy-and-hold", adjust=False)
+    assert unadjusted.equity.equals(tradesim.backtest(tmp_path, "buy-and-hold").equity)
+
+
 @pytest.mark.parametrize(("quirk", "every"), [("adjusts_intraday", "1h"), ("adjusts_daily", "1d")])
 def test_prices_that_yahoo_has_not_adjusted_are_left_alone(quirk, every, tmp_path):
     bars = stock_bars(30, hourly=every == "1h", splits={"2024-01-16": 3, "2024-02-01": 2})

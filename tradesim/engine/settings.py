@@ -27,7 +27,7 @@ from tradesim.usercode import Code
 
 VOUCHABLE = (
     *("targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory"),
-    *("interest", "last-bar", "limits", "delistings", "ticks", "overlap", "code"),
+    *("interest", "last-bar", "limits", "delistings", "ticks", "overlap", "code", "side-delay"),
 )
 BPS = 1e-4  # one basis point
 MAX_RATE = 1.0  # a yearly rate this high must have been given as a percentage by mistake

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tradesim.errors import InputError
+from tradesim.errors import InputError, notify
 from tradesim.market.settings import CONTRACT_ID, DIVIDEND, PRICES, SPLIT, UNADJUSTED_CLOSE
 
 # A feed's column that corrects a vendor's adjusted prices. It multiplies the prices of its bar and of all later ones.
@@ -19,6 +19,16 @@ def rolls(bars: pd.DataFrame) -> np.ndarray:
     symbols = bars["symbol"].array.codes
     contracts = bars[CONTRACT_ID].groupby(symbols).ffill()
     return (contracts.groupby(symbols).diff().abs() > 0).to_numpy()
+
+
+def warn_of_standing_events(bars: pd.DataFrame) -> None:
+    """Warn that `adjust=False` leaves these bars' events in force, because they are in tradesim's own columns."""
+    events = bars.reindex(columns=[DIVIDEND, SPLIT]).fillna({DIVIDEND: 0, SPLIT: 1})
+    if events[DIVIDEND].any() or (events[SPLIT] != 1).any() or rolls(bars).any():
+        notify(
+            "The dividends, splits or rolls in the bars' event_ columns still count, even with --no-adjust. To trade "
+            "the bare prices, drop those columns."
+        )
 
 
 def adjusted_prices(bars: pd.DataFrame, firsts: np.ndarray | None = None, backward: bool = False) -> pd.DataFrame:
@@ -82,7 +92,7 @@ def factor_changes(bars: pd.DataFrame) -> np.ndarray:
             cause = "The dividend is as large as the price"
         raise InputError(
             f"{cause} in the bar of {bar['symbol']} at {bar['timestamp']:%Y-%m-%d %H:%M} UTC. Correct it, or use the "
-            "prices as they are with --no-adjust."
+            "prices as they are with --no-adjust, and without any event_ columns."
         )
     return changes
 

@@ -67,6 +67,7 @@ class Layout:
     version: int = FEATURES_VERSION  # of the features' arithmetic
     forecast: Forecast | None = None  # which is computed from the scaled features
     portfolio: bool = False  # A portfolio's observation has one such row for each symbol.
+    side_delay: str | None = None  # by which the side data among the features was joined to the bars
 
     @classmethod
     def choose(
@@ -85,7 +86,8 @@ class Layout:
         """
         if names is None:
             names = _default_features(panel, portfolio, hours)
-        return cls(tuple(names), window, slow_timeframe, panel.bar_ns, portfolio=portfolio)
+        layout = cls(tuple(names), window, slow_timeframe, panel.bar_ns, portfolio=portfolio)
+        return replace(layout, side_delay=panel.side_delay if set(layout.sources) & set(panel.side_columns) else None)
 
     @property
     def sources(self) -> tuple[str, ...]:

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 
 from tradesim.errors import notify
-from tradesim.market.adjustment import adjusted_prices
+from tradesim.market.adjustment import adjusted_prices, warn_of_standing_events
 from tradesim.market.calendar import Calendar
 from tradesim.market.hours import Sessions, find_sessions
 from tradesim.market.hours_settings import HoursSettings
 from tradesim.market.periods import DAY_NS, MIN_DAILY_NS, Period, most_common, period_numbers, stamp, trading_days
 from tradesim.market.reading import Source, read_with_report
-from tradesim.market.reading.schema import SIDE_COLUMNS, zones_of
+from tradesim.market.reading.schema import SIDE_COLUMNS, SIDE_DELAY, zones_of
 from tradesim.market.settings import (
     ADJUSTMENTS,
     DELISTED,
@@ -51,6 +51,7 @@ class Panel:
         self.zones = zones_of(frame)  # each symbol's time zone; None is UTC
         self.zone = Counter(self.zones).most_common(1)[0][0]  # the time zone of dates that concern all symbols
         self.side_columns: tuple[str, ...] = tuple(frame.attrs.get(SIDE_COLUMNS, ()))  # joined from `side_data`
+        self.side_delay: str | None = frame.attrs.get(SIDE_DELAY)  # by which they were joined
         self.computed: tuple[str, ...] = ()  # the columns that the user's `feature_fn` gave
         self.computed_causality: Causality | None = None  # what the check of that function found
         self.needed_from = Period.start  # Earlier bars only warm up the later ones, and need no risk model.
@@ -62,6 +63,8 @@ class Panel:
         frame, report = read_with_report(source, settings)
         for notice in report.notices():
             notify(notice)
+        if not settings.adjust:
+            warn_of_standing_events(frame)
         return cls(frame, report.last_visible)
 
     def with_computed(self, columns: dict[str, np.ndarray], causality: "Causality") -> Self:

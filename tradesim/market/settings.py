@@ -78,7 +78,8 @@ class ReadSettings(Settings):
     symbol: tuple[str, ...] | None = Field(default=None, description="Keep only these symbols, such as SPY or SPY,QQQ.")
     adjust: bool = Field(
         default=True,
-        description="Adjust the prices by the file's dividends, splits and futures rolls, or by its adjusted close.",
+        description="Adjust the prices by the file's dividends, splits and futures rolls, or by its adjusted close. "
+        "The event_ columns of fetched or converted bars always count.",
     )
     dividends_in_prices: bool | None = Field(
         default=None,

@@ -17,6 +17,8 @@ from tradesim.market.feature_tables import Scaling
 from tradesim.market.features import Layout
 from tradesim.market.forecast import Forecast
 from tradesim.market.periods import Period
+from tradesim.market.reading.side_data.releases import is_shorter_delay
+from tradesim.market.settings import ReadSettings
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
 from tradesim.policies.graph import no_action_error
 from tradesim.policies.imported import OnnxModel
@@ -254,6 +256,17 @@ class Policy(Actor):
                 f"The policy was trained with feature_fn = {trained_with}, and {settings.feature_fn} is other code. "
                 "If it computes the same features, add --vouch code."
             )
+        self.check_side_delay(settings)
+
+    def check_side_delay(self, settings: MarketSettings) -> None:
+        """Raise InputError if the settings' `side_delay` would show the policy side data sooner than in training."""
+        asked = settings.side_delay if isinstance(settings, ReadSettings) else None
+        trained = self.layout.side_delay
+        if asked and trained and is_shorter_delay(asked, trained) and "side-delay" not in (settings.vouch or ()):
+            raise InputError(
+                f"The policy was trained with side_delay = {trained}, so with {asked} it could see values before they "
+                f"were published. Give --side-delay {trained} or, if they really are known sooner, --vouch side-delay."
+            )
 
     def weights_hash(self) -> str:
         """Return the SHA-256 of the model's arrays, the scaling and the forecast. Dates and settings do not count."""
@@ -287,6 +300,8 @@ class Policy(Actor):
             "settings": self.settings.plain(),
             "seen": [period.plain() for period in self.seen],
         }
+        if layout.side_delay:
+            description["side_delay"] = layout.side_delay
         return arrays, description
 
     @classmethod
@@ -337,6 +352,7 @@ def _layout_from_parts(
         scaling=scaling,
         version=description["features_version"],
         portfolio=settings.portfolio,
+        side_delay=description.get("side_delay"),
     )
     if tuple(description["account"]) != layout.account:
         raise ValueError(

@@ -22,6 +22,7 @@ from tradesim_agents.run_folder import check_same_settings
 from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 
 # Of a run's settings, these suit only its own bars and its own budget of steps.
+FIRST_VERSION = 1  # of the policy that a registry was started from
 _NOT_INHERITED = (
     *EnvSettings.model_fields,
     *ReferenceSettings.model_fields,
@@ -100,6 +101,8 @@ def _resumed_settings(
     if stored.feature_fn and "code" in (asked.vouch or ()):
         fixed = [name for name in fixed if name != "feature_fn"]
     check_same_settings(registry.folder, stored, asked, fixed, "Leave the setting out, or choose a new --registry.")
+    if asked.side_delay != stored.side_delay:
+        registry.load(FIRST_VERSION).check_side_delay(asked)
     if policy is not None and not registry.contains(policy):
         raise InputError(
             f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "

@@ -29,7 +29,7 @@ from tradesim.market.reading.bars.unmarked_splits import check_jumps
 from tradesim.market.reading.columns import label_columns
 from tradesim.market.reading.files.finding import find_files
 from tradesim.market.reading.report import AmbiguityError, NoRowsError, ReadReport
-from tradesim.market.reading.schema import SIDE_COLUMNS, TRUSTED, has_standard_form
+from tradesim.market.reading.schema import SIDE_COLUMNS, SIDE_DELAY, TRUSTED, has_standard_form
 from tradesim.market.reading.side_data import join_side_data
 from tradesim.market.reading.tables import read_tables
 from tradesim.market.reading.tables.frames import Frame, as_pandas, tables_from_frame
@@ -79,6 +79,7 @@ def load_bars(source: Source = None, *, adjust: bool = False, **read_settings: U
     """
     bars = read_bars(source, ReadSettings.parse(read_settings, {"adjust": adjust}))
     bars.attrs.pop(SIDE_COLUMNS, None)  # The user may change those columns from here on.
+    bars.attrs.pop(SIDE_DELAY, None)
     return adjusted_prices(bars, backward=True) if adjust else bars
 
 

@@ -14,6 +14,7 @@ STANDARD_TYPES = ("datetime64[ns, UTC]", "category", *["float64"] * 5)  # of the
 ZONE = "timezone"  # the name of the bars' time zone, or a dict of each symbol's
 TRUSTED = "trust"  # the `trust` setting that the bars were read with
 SIDE_COLUMNS = "side_columns"  # the names of the columns that were joined from `side_data`
+SIDE_DELAY = "side_delay"  # the setting by which they were joined
 STAMPS = "stamps"  # one of the next two values
 CONVERTED = "converted"  # the times marked each bar's close, and have been moved to its open
 LIKELY_CLOSE = "likely close"  # the layout is one whose times mark the close, and they have not been moved

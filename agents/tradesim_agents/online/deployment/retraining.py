@@ -136,6 +136,7 @@ def _layout(recipe: dict[str, Any], settings: TrainSettings) -> Layout:
         recipe["bar_ns"],
         version=recipe["features_version"],
         portfolio=settings.portfolio,
+        side_delay=recipe.get("side_delay"),
     )
 
 

@@ -119,6 +119,7 @@ class RetrainingSchedule:
             "features": state.features,
             "features_version": state.features_version,
             "bar_ns": state.bar_ns,
+            "side_delay": self.settings.side_delay,
             "settings": state.training | MarketSettings.take(self.settings.remembered()) | sizes,
         }
 

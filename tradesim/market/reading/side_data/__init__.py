@@ -16,6 +16,7 @@ from tradesim.market.reading.notation.names import normalize_name
 from tradesim.market.reading.schema import (
     LIKELY_CLOSE,
     SIDE_COLUMNS,
+    SIDE_DELAY,
     STAMPS,
     UNNAMED_SYMBOL,
     nanoseconds,
@@ -122,7 +123,7 @@ def join_side_data(bars: pd.DataFrame, settings: ReadSettings) -> tuple[pd.DataF
         if name in bars and not np.array_equal(bars[name].to_numpy(), column, equal_nan=True):
             raise InputError(f"The bars already have a {name}, and side_data would give it other values. Rename one.")
     joined = standard_frame(dict(bars.assign(**columns).items()), zones_by_symbol(bars))
-    joined.attrs = bars.attrs | {SIDE_COLUMNS: list(columns)}
+    joined.attrs = bars.attrs | {SIDE_COLUMNS: list(columns), SIDE_DELAY: settings.side_delay}
     return joined, notices
 
 

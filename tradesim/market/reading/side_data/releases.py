@@ -11,7 +11,7 @@ import pandas as pd
 from tradesim.errors import InputError
 from tradesim.market.feature_names import USER_PREFIX
 from tradesim.market.intervals import Interval, parse_interval
-from tradesim.market.periods import DAY_NS, MIN_DAILY_NS, most_common
+from tradesim.market.periods import DAY_NS, MIN_DAILY_NS, YEAR_NS, most_common
 from tradesim.market.reading.dated import MISSING_TIME, DatedTable, Times, from_clock
 from tradesim.market.reading.schema import is_feature
 
@@ -45,6 +45,12 @@ def parse_delay(text: str | None) -> Interval | None:
     except InputError:
         pass
     raise InputError(f"Cannot read side_delay = {text!r}. Write a count and a unit, such as 30min, 35d, 2w or 3mo.")
+
+
+def is_shorter_delay(delay: str, other: str) -> bool:
+    """Return whether one `side_delay` is shorter than another. A month counts as a twelfth of a year."""
+    first, second = (parse_delay(text) or Interval() for text in (delay, other))
+    return (first.length_ns - second.length_ns) + (first.months - second.months) * YEAR_NS / 12 < 0
 
 
 def feature_name(column: str) -> str:
