@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tradesim.evaluation.rl_added import RlAdded
+from tradesim.evaluation.rl_added import RlAdded, with_rl_added
 
 BARS = 2520
 YEAR = 252
@@ -50,7 +50,8 @@ def test_the_intervals_cover_a_true_gain_of_zero_95_times_in_100():
     covered = np.zeros(2)
     for _ in range(200):
         shared, agent, rule = random.normal(2e-4, 0.01, (3, 400))
-        covered += [gain.clear_sign == 0 for gain in measure(shared + agent, shared + rule)]
+        added = measure(shared + agent, shared + rule)
+        covered += [gain.clear_sign == 0 for gain in (added.sharpe, added.yearly_return)]
     assert 182 <= covered.min() <= covered.max() <= 198
 
 
@@ -58,7 +59,7 @@ def test_the_intervals_cover_a_true_gain_of_zero_95_times_in_100():
 def test_seeds_that_all_kept_the_rule_added_exactly_nothing(size):
     rule = size * np.random.default_rng(2).normal(size=BARS)
     added = measure(rule, rule, seeds=3)
-    assert added == ((0, [0, 0]), (0, [0, 0]))
+    assert added.sharpe == added.yearly_return == (0, [0, 0])
     assert "RL added nothing" in added.describe()
 
 
@@ -66,3 +67,9 @@ def test_a_few_bars_give_no_interval():
     added = measure(np.array([0.01, -0.02, 0.03]), np.zeros(3))
     assert added.sharpe.interval is None
     assert "too few bars" in added.describe()
+
+
+def test_a_few_minute_bars_get_their_gain_as_it_is_and_not_for_a_year():
+    added = RlAdded.measure([np.linspace(100, 101, 31)], np.full(31, 100.0), periods_per_year=525_960)
+    assert "+1.0% to its return on these bars" in added.describe()
+    assert with_rl_added({"reasons": []}, added)["rl_added_return"] == {"yearly": None, "interval": None}
