@@ -49,8 +49,8 @@ MEMBERS = {
     "run": "path verdict metrics summary",
     "update": "log steps bus",
     "policy": "env_settings",
-    "result": "verdict assessment equity rewards history trades fills metrics save",
-    "portfolio_result": "weights",
+    "result": "verdict assessment equity rewards history trades fills metrics save capacity",
+    "portfolio_result": "weights risk risk_shares",
     "study": "verdict metrics summary equity history baselines seeds folds trials path report",
     "fold": "train validation make_vec make seed params",
     "env": ENV_MEMBERS,
@@ -76,6 +76,9 @@ CHOICES += [{"algo": algo} for algo in ("grpo", "direct", "forecast")]
 CHOICES += [{"diversity.mode": "lagrangian"}, {"diversity.mode": "off"}, {"forecast.mode": "off"}, {"network": "gru"}]
 CHOICES += [{"portfolio": True, "rebalance": period} for period in (5, "1w", "1mo")]
 CHOICES += [{"vouch": ["targets", "bounce", "opens", "stale", "splits", "stops", "rebates", "memory"]}]
+CHOICES += [{"vouch": ["interest", "last-bar", "limits", "delistings", "ticks", "overlap", "code", "side-delay"]}]
+CHOICES += [{"portfolio": True, "rebalance": "month-end"}]
+CHOICES += [{"portfolio": True, "per_symbol.AAA.max_weight": 0.5, "per_symbol.AAA.min_weight": -0.5}]
 
 # What a user would write. It is stored beside the runs, which keep its fingerprints.
 OWN_SOURCE = """\
@@ -220,6 +223,9 @@ def store_tries():
         succeed("trials init --holdout 2020-01-25 --json")
         for policy in ("momentum", "trend"):
             succeed(f"backtest {BARS} --symbol AAA --policy {policy} --json")
+        with closing(sqlite3.connect("trials.sqlite", isolation_level=None)) as database:
+            database.execute("UPDATE tries SET about = replace(about, ?, '')", (f"{Path.cwd()}{os.sep}",))
+            database.execute("VACUUM")
 
 
 def store_live_registry():
@@ -247,12 +253,12 @@ def store():
         stop(name)
     for name in EXPORTED:
         succeed(f"export {name} {name}.onnx --json")
-    succeed(f"backtest {PANEL} --policy portfolio --start 2021-05-01 --out backtest --json")
+    succeed(f"backtest {PANEL} --policy portfolio --start 2021-04-01 --out backtest --json")
     store_tries()
     assert probes.fetch(end="2024-03-01")["command 1"]["status"] == 0
 
     here = f"{Path.cwd()}{os.sep}"
-    for path in Path().glob("*/manifest.json"):  # each names the bars by their whole path
+    for path in (*Path().glob("*/manifest.json"), *Path().glob("*/provenance.json")):  # they name files by whole paths
         path.write_text(path.read_text().replace(here, ""))
     # A registry notes its first run's whole path, in a record that cannot be edited afterwards.
     with mock.patch.object(Path, "absolute", lambda path: Path.cwd() / path if path.suffix == ".sqlite" else path):
@@ -304,6 +310,7 @@ def settings_by_entry():
     values |= {f"per_symbol.AAA.{name}": 0.5 if value is None else value for name, value in contract.items()}
     values["per_symbol.AAA.futures"] = True
     del values["per_symbol.AAA.maker_fee_bps"]  # it is refused without limit_bps
+    del values["per_symbol.AAA.max_weight"], values["per_symbol.AAA.min_weight"]  # and these without a portfolio
     taken = {}
     for entry in TAKE_SETTINGS:
         no_bars = probes.refusal(entry, {})
@@ -366,6 +373,10 @@ def backtest_cases():
     yield "portfolio: fixed weights", backtest({"AAA": 1.0, "CCC": -0.5}, settings, bars=PANEL, tables=tables)
     settings = portfolio | {"rebalance": "1mo", "long_only": True, "max_weight": 0.4}
     yield "portfolio: a table of weights", backtest("a table", settings, bars=PANEL, tables=["weights"])
+    settings = portfolio | {"portfolio_vol": 0.05, "max_gross": 3, "max_net": 0.1, "max_beta": 0.1, "max_turnover": 0.5}
+    yield "portfolio: limits", backtest("a table", settings, "network", bars=PANEL, tables=["weights"])
+    for policy in ("minimum-variance", "risk-parity"):
+        yield f"portfolio: {policy}", backtest(policy, portfolio, "network", bars=PANEL)
 
     in_registry = json.loads(probes.command("registry show 1 --registry registry --json")[1])["file"]
     policies = {name: name for name in ("ppo", "forecast", "gru", "network", "reward", "stopped-dqn")}
