@@ -187,6 +187,7 @@ def compute(
     if not set(layout.sources).isdisjoint(CALENDAR_FEATURES):
         panel_columns |= calendar_features(panel.times)
     ohlcv = [panel.column(name) for name in OHLCV]
+    needs_bar_features = not set(layout.sources).isdisjoint(BAR_FEATURES)
     needs_trends = not set(layout.sources).isdisjoint(TREND_FEATURES)
     smoothed_names = [name for name in map(source_of, layout.columns) if name.startswith(SMOOTHED_PREFIXES)]
 
@@ -196,7 +197,7 @@ def compute(
     for rows in panel.slices():
         times = panel.times[rows]
         bars = [column[rows] for column in ohlcv]
-        columns, volatility_unit[rows] = bar_features(*bars)
+        columns, volatility_unit[rows] = bar_features(*bars, wanted=needs_bar_features)
         columns |= {name: column[rows] for name, column in panel_columns.items()}
         if needs_trends:
             columns |= trend_features(bars[OHLCV.index("close")], volatility_unit[rows])

@@ -85,7 +85,8 @@ def _fill_bar_features(
 ) -> None:
     """Write one symbol's features of up to 64 bars, such as returns, range and volume, into the columns of `out`.
 
-    `volatility_unit` gets the average true range divided by the close. `ranges` is scratch space.
+    `volatility_unit` gets the average true range divided by the close, and nothing more is computed if `out` has no
+    columns. `ranges` is scratch space.
     """
     open_, high, low, close, volume = ohlcv
     for t in range(1, close.size):
@@ -95,8 +96,15 @@ def _fill_bar_features(
     channel_low = math.inf
     ranges_8 = ranges_32 = ranges_64 = closes_8 = closes_32 = volumes_64 = (0.0, 0.0, 0.0, 0.0)
     for t in range(WARM_UP - 3, close.size):  # Three slides before the first row fill the partial sums.
-        ranges_8 = _slide(ranges_8, ranges, t, 8)
+        price = close[t]
         ranges_32 = _slide(ranges_32, ranges, t, 32)
+        atr = _mean(ranges_32, 32)
+        if t >= WARM_UP:
+            volatility_unit[t] = price_fraction(atr, price)
+        if out.shape[1] == 0:
+            continue
+
+        ranges_8 = _slide(ranges_8, ranges, t, 8)
         ranges_64 = _slide(ranges_64, ranges, t, 64)
         closes_8 = _slide(closes_8, close, t, 8)
         closes_32 = _slide(closes_32, close, t, 32)
@@ -114,9 +122,6 @@ def _fill_bar_features(
                 channel_high = max(channel_high, high[row])
                 channel_low = min(channel_low, low[row])
 
-        price = close[t]
-        atr = _mean(ranges_32, 32)
-        volatility_unit[t] = price_fraction(atr, price)
         values = (
             _ratio(price - close[t - 1], atr),  # return_1
             _ratio(price - close[t - 4], 2.0 * atr),  # return_4
@@ -135,10 +140,14 @@ def _fill_bar_features(
             out[t, column] = _clipped(values[column])
 
 
-def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Return one symbol's built-in bar features by name, and its average true range as a fraction of the price."""
+def bar_features(*ohlcv: np.ndarray, wanted: bool = True) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return one symbol's built-in bar features by name, and its average true range as a fraction of the price.
+
+    If the features are not `wanted`, none is computed, which is several times as fast.
+    """
     count = len(ohlcv[0])
-    out = np.zeros((count, len(BAR_FEATURES)), np.float32)
+    names = BAR_FEATURES if wanted else ()
+    out = np.zeros((count, len(names)), np.float32)
     volatility_unit = np.ones(count)
 
     def fill(rows: slice) -> None:
@@ -147,7 +156,7 @@ def bar_features(*ohlcv: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]
 
     tasks = [slice(start, start + BARS_PER_TASK + WARM_UP) for start in range(0, count, BARS_PER_TASK)]
     threads.for_each(fill, tasks)
-    return dict(zip(BAR_FEATURES, out.T, strict=True)), volatility_unit
+    return dict(zip(names, out.T, strict=True)), volatility_unit
 
 
 @rule

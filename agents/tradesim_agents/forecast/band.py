@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,9 +13,10 @@ from tradesim.engine import Group, Simulation
 from tradesim.market import ForecastRule
 from tradesim.policies import NoTradeBand, band_centre, band_edges, rule_position
 from tradesim_agents.forecast.sample import next_returns, variance_drag
+from tradesim_agents.forecast.thresholds import THRESHOLDS, estimate_net_returns
 
-THRESHOLDS = (0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25, 1.5, 2.0, 2.5, 3.0)  # that are tried
-MAX_RUNS = 16  # of consecutive rows, on which they are tried
+SHORTLIST_MARGIN = 2e-3  # as a share of the return without costs. A threshold's estimated return errs by far less.
+MAX_RUNS = 16  # of consecutive rows, on which the thresholds are tried
 MAX_RUN_ROWS = 2048
 # How many evenly spaced targets stand in for continuous actions.
 SINGLE_GRID_SIZE = 9
@@ -108,12 +110,19 @@ class RuleSearch(NamedTuple):
         if self.variance_drag is not None:
             risk_aversion = max(self.variance_drag / slope, MIN_RISK_AVERSION)
         costs_per_bar = self.order_costs / self.bars_per_decision
+        risk_penalty = slope * risk_aversion
 
+        @cache
         def net_return(candidate: ForecastRule) -> float:
             band = NoTradeBand.from_rule(candidate)
-            return _net_return(band, forecast, expected, self.targets, costs_per_bar, slope * risk_aversion)
+            return _net_return(band, forecast, expected, self.targets, costs_per_bar, risk_penalty)
 
-        best = max((ForecastRule(threshold, risk_aversion) for threshold in THRESHOLDS), key=net_return)
+        thresholds = np.array(THRESHOLDS)
+        unit_cost = _proportional_cost(self.targets, costs_per_bar)
+        if unit_cost is not None:
+            estimates = estimate_net_returns(forecast, expected, self.targets, unit_cost, risk_aversion, risk_penalty)
+            thresholds = thresholds[~(estimates < estimates.max() - SHORTLIST_MARGIN * frictionless_return)]
+        best = max((ForecastRule(threshold, risk_aversion) for threshold in thresholds.tolist()), key=net_return)
         if self.has_impact:
             gradual = self._best_gradual_rule(best, net_return)
             if net_return(gradual) > (1 + MIN_GRADUAL_GAIN) * max(net_return(best), 0):
@@ -171,6 +180,13 @@ class RuleSearch(NamedTuple):
         start = min(starts, key=loss)
         options = {"initial_simplex": np.vstack([start, start - np.eye(len(start))]), "maxfev": MAX_EVALUATIONS}
         return as_rule(minimize(loss, start, method="Nelder-Mead", options=options).x)
+
+
+def _proportional_cost(targets: np.ndarray, costs: np.ndarray) -> float | None:
+    """Return the cost of an order of size 1, or None unless every order between targets costs that times its size."""
+    sizes = np.abs(targets[:, None] - targets)
+    unit_cost = float(costs[0, -1] / (sizes[0, -1] or 1))
+    return unit_cost if (np.abs(costs - unit_cost * sizes) <= 1e-9 * costs).all() else None
 
 
 @compiled(_nrt=False)

@@ -24,6 +24,7 @@ TERMS_KEPT = 24  # by the screen, for each fold and horizon
 VARIANCE_FLOOR = 1e-4  # as a share of a term's mean square, so that a nearly constant term cannot look correlated
 
 SCREEN_ROWS = 65 * VECTOR_WIDTH  # at a time. At a power of two, the factors would compete for the CPU's cache
+assert len(HORIZONS) == 4, "_add_sums writes out a sum for each horizon, so that they stay in the CPU's registers."
 
 
 def single_features(inputs: np.ndarray, low: float = -FEATURE_CLIP, high: float = FEATURE_CLIP) -> Terms:
@@ -106,9 +107,19 @@ def screen_nonlinear_terms(
 
     for_each_fold(sum_fold, progress)
     strengths = _correlation_strengths(sample, sums.transpose(0, 2, 1))
-    strongest = np.sort(np.argsort(-strengths, kind="stable")[..., :TERMS_KEPT])
+    strongest = _indices_of_largest(strengths, TERMS_KEPT)
     kept = np.unique(strongest)
     return candidates.terms(kept), kept.searchsorted(strongest)
+
+
+def _indices_of_largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the indices of the `count` largest values along the last axis, in order. Of equal ones, the first win."""
+    cut_off = np.partition(values, -count)[..., -count, None]
+    is_above = values > cut_off
+    is_tied = values == cut_off
+    places_left = count - is_above.sum(axis=-1, keepdims=True)
+    *_, indices = np.nonzero(is_above | (is_tied & (is_tied.cumsum(axis=-1) <= places_left)))
+    return indices.reshape(*values.shape[:-1], count)
 
 
 @compiled(_nrt=False)
@@ -120,21 +131,21 @@ def _add_sums(factors: np.ndarray, triples: np.ndarray, returns: np.ndarray, cou
     zero = zeros(VECTOR_WIDTH)
     for term in range(len(triples)):
         first, second, third = triples[term, 0], triples[term, 1], triples[term, 2]
-        with_1 = with_4 = with_16 = with_64 = total = squares = zero
+        with_y0 = with_y1 = with_y2 = with_y3 = total = squares = zero
         for row in range(0, count, VECTOR_WIDTH):
             x = load(zero, factors, (first, row))
             x = add_product(zero, x, load(zero, factors, (second, row)))
             x = add_product(zero, x, load(zero, factors, (third, row)))
-            with_1 = add_product(with_1, x, load(zero, returns, (0, row)))
-            with_4 = add_product(with_4, x, load(zero, returns, (1, row)))
-            with_16 = add_product(with_16, x, load(zero, returns, (2, row)))
-            with_64 = add_product(with_64, x, load(zero, returns, (3, row)))
+            with_y0 = add_product(with_y0, x, load(zero, returns, (0, row)))
+            with_y1 = add_product(with_y1, x, load(zero, returns, (1, row)))
+            with_y2 = add_product(with_y2, x, load(zero, returns, (2, row)))
+            with_y3 = add_product(with_y3, x, load(zero, returns, (3, row)))
             total = add_scaled(total, 1.0, x)
             squares = add_product(squares, x, x)
-        sums[term, 0] += sum_of(with_1)
-        sums[term, 1] += sum_of(with_4)
-        sums[term, 2] += sum_of(with_16)
-        sums[term, 3] += sum_of(with_64)
+        sums[term, 0] += sum_of(with_y0)
+        sums[term, 1] += sum_of(with_y1)
+        sums[term, 2] += sum_of(with_y2)
+        sums[term, 3] += sum_of(with_y3)
         sums[term, 4] += sum_of(total)
         sums[term, 5] += sum_of(squares)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,12 +94,10 @@ class Collector:
         if settings.portfolio:  # legs need no diversity bonus, and apply the control variate themselves
             self.envs = Legs(envs, problem)
             self._bonus_scale = 0.0
-            self._control_variate = None
         else:
             self.envs = envs
             # Rewards shrink with the position's share of equity. A bonus that did not would drown them.
             self._bonus_scale = min(problem.exposure, 1.0)
-            self._control_variate = None if problem.expected_returns is None else ControlVariate(problem, self.device)
         self._current_rows = as_tensor(envs.batch.device, envs.batch.state.cursor)[:, Cursor.ROW]
         self._reward_scale = torch.zeros((), device=self.device)  # 0 until a rollout has earned a reward
 
@@ -125,6 +124,13 @@ class Collector:
             equity=torch.empty(states, dtype=torch.float64, device=self.device),
             rows=torch.empty(steps, dtype=torch.int64, device=self.device),
         )
+
+    @cached_property
+    def _control_variate(self) -> ControlVariate | None:
+        """What takes the noise out of single symbols' rewards. It needs a fit, so it waits for the first rollout."""
+        if self.settings.portfolio or self.problem.expected_returns is None:
+            return None
+        return ControlVariate(self.problem, self.device)
 
     @property
     def reward_unit(self) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,6 +35,7 @@ from tradesim_agents.training.forecasting import FitProgress, with_forecast
 from tradesim_agents.training.logs import Log, wants_tensorboard
 from tradesim_agents.training.modes import torch_defaults
 from tradesim_agents.training.preparing import final_periods, prepare_simulation
+from tradesim_agents.training.selection import BestCheckpoint
 from tradesim_agents.training.settings import RunOptions, TrainSettings
 from tradesim_agents.training.trainer import Diverged, Trainer
 
@@ -212,7 +214,9 @@ def _train_and_test(
         stored_forecast = forecast_file if folder.is_resumed and forecast_file.exists() else None
         problem = with_forecast(run_plan.problem, settings, progress.fitting, stored_forecast)
         run_plan = replace(run_plan, problem=problem)  # frees the market that had no forecast
-        trainer = Trainer(problem, settings.model_copy(update={"device": device.device}), ranks, progress.fitting)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: problem.simulation.panel.digest)  # A spare core hashes the bars for the manifest.
+            trainer = Trainer(problem, settings.model_copy(update={"device": device.device}), ranks, progress.fitting)
         if not ranks.is_leader:
             _restore(trainer, folder)
             _train(trainer, folder, None, received, progress)
@@ -267,7 +271,7 @@ def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[
     """
     next_save_time = -math.inf
     saved_step = trainer.step
-    saved_best = None
+    saved_best = _save_best_policy(trainer, folder, None)  # the forecast's rule can be traded before any update
     while not trainer.finished:
         try:
             line = trainer.advance(stop=bool(received), save=time.monotonic() >= next_save_time)
@@ -280,9 +284,7 @@ def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[
 
         if log is not None:
             log.add(line)
-        if trainer.ranks.is_leader and trainer.best is not saved_best:
-            trainer.best_policy.save(folder.path / runs.POLICY)
-            saved_best = trainer.best
+        saved_best = _save_best_policy(trainer, folder, saved_best)
         progress.updated(Update(line, trainer.settings.steps, trainer.bus))
 
         if trainer.finished or trainer.requests["save"] or trainer.requests["stop"]:
@@ -292,6 +294,13 @@ def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[
             signal_number = received[0] if received else signal.SIGTERM  # otherwise another rank got the signal
             message = f"Stopped and saved at step {trainer.step:,}. {folder.how_to_resume}"
             raise signals.Interrupted(message, signal_number)
+
+
+def _save_best_policy(trainer: Trainer, folder: RunFolder, saved: BestCheckpoint | None) -> BestCheckpoint | None:
+    """Save the policy of the best checkpoint so far, unless that is the one already `saved`. Return that checkpoint."""
+    if trainer.ranks.is_leader and trainer.best is not saved:
+        trainer.best_policy.save(folder.path / runs.POLICY)
+    return trainer.best
 
 
 def _save_checkpoint(trainer: Trainer, folder: RunFolder) -> float:

@@ -11,7 +11,16 @@ import numpy as np
 import pandas as pd
 
 from tradesim.compiler import threads
-from tradesim.validation.leaks.sample import MIN_ROWS, NEXT_BAR, Outcome, Sample, correlations, near_outcomes, ranks_of
+from tradesim.validation.leaks.sample import (
+    MIN_ROWS,
+    NEXT_BAR,
+    Outcome,
+    Sample,
+    correlations,
+    group_bounds,
+    near_outcomes,
+    ranks_of,
+)
 
 # These are the highest rank correlations with later returns that an honest column is believed to have.
 PLAUSIBLE = 0.3  # A correlation of 0.1 with the next bar is already a superb real signal.
@@ -113,7 +122,7 @@ def _correlate(sample: Sample, ranks: pd.Series, outcome: Outcome, groups: np.nd
     limit = np.minimum(plausible + credit.clip(0, np.abs(with_earlier)), NEVER_PLAUSIBLE)
 
     # Overlapping returns are fewer samples, and the luckiest of many groups is luckier.
-    independent_returns = np.minimum(np.bincount(groups), sample.time_count) / outcome.bars
+    independent_returns = np.minimum(np.diff(group_bounds(groups)), sample.time_count) / outcome.bars
     samples = np.minimum(counts, independent_returns).clip(min=1e-9)
     chance = np.sqrt((9 + 3 * math.log(len(with_later))) / samples)
 

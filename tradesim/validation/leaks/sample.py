@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,12 @@ from tradesim.market.cross_section import cross_sectional_deviations, hedged_pri
 from tradesim.market.panel import Panel
 from tradesim.market.periods import DAY_NS, WEEK_NS, period_numbers, wall_clock
 from tradesim.market.ranking import average_ranks
+from tradesim.validation.leaks.kernels import pair_sums, standardise_groups
 
 MAX_ROWS = 2**16  # in the sample
 SEGMENT_ROWS = 2**13  # The sample is made of unbroken segments of up to this many rows.
 BLOCK_ROWS = 2**10  # Each segment is also tested in blocks of this many.
 MIN_ROWS = 20  # A statistic needs this many rows.
-MAX_Z_SCORE = 6
 
 HORIZONS = (5, 10, 20, 40, 100)  # in bars
 NEAR_BARS = 16  # Each of this many next returns is tested alone.
@@ -61,10 +62,9 @@ class Sample:
 
         # A leak may be in one symbol, or in one stretch of time, so rows are tested in three groupings.
         self.whole = np.zeros(len(self.rows), int)
-        self._segment_sizes = np.array([len(segment) for segment in segments])
-        self.segments = np.repeat(np.arange(len(segments)), self._segment_sizes)
+        self.segments = np.repeat(np.arange(len(segments)), [len(segment) for segment in segments])
+        self._segment_bounds = group_bounds(self.segments)
         row_in_segment = np.concatenate([np.arange(len(segment)) for segment in segments])
-        self._segment_starts = np.flatnonzero(row_in_segment == 0)
         self.blocks = np.cumsum(row_in_segment % BLOCK_ROWS == 0) - 1
 
         # Symbols move together, so evidence is counted in distinct times and not in rows.
@@ -104,8 +104,8 @@ class Sample:
     def shifted(self, values: pd.Series, bars: int) -> pd.Series:
         """Return the values lagged by `bars` (led, if negative), within each contiguous stretch of the sample."""
         shifted = np.roll(values.to_numpy(float), bars)
-        for start, size in zip(self._segment_starts.tolist(), self._segment_sizes.tolist(), strict=True):
-            segment = shifted[start : start + size]
+        for start, stop in pairwise(self._segment_bounds.tolist()):
+            segment = shifted[start:stop]
             segment[slice(bars) if bars >= 0 else slice(bars, None)] = np.nan
         return pd.Series(shifted, copy=False)
 
@@ -115,31 +115,10 @@ class Sample:
         return changes.where(changes.abs() > 1e-9 * values.abs())
 
     def z_scores(self, values: pd.Series) -> np.ndarray:
-        """Return the values as z-scores within each contiguous stretch of the sample, with outliers clipped and NaN as
-        0.
-        """
-        is_known = values.notna().to_numpy()
-        scores = np.where(is_known, values.to_numpy(float), 0)
-        counts = np.add.reduceat(is_known, self._segment_starts, dtype=int)
-        for _ in range(2):  # The second pass measures the deviation without the outliers.
-            scores = self._centred(scores, is_known, counts)
-            with np.errstate(all="ignore"):
-                deviations = np.sqrt(np.add.reduceat(np.square(scores), self._segment_starts) / (counts - 1))
-                scores /= deviations.repeat(self._segment_sizes)
-            scores[np.isnan(scores)] = 0
-            scores.clip(-MAX_Z_SCORE, MAX_Z_SCORE, out=scores)
+        """Return the values as z-scores within each segment of the sample, with outliers clipped and NaN as 0."""
+        scores = np.array(values, float)
+        standardise_groups(scores, self._segment_bounds)
         return scores
-
-    def _centred(self, values: np.ndarray, is_known: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Return the known values less the mean of those in their stretch, and 0 for the others.
-
-        `counts` has the number of known values in each stretch. A constant stretch comes out as exactly 0.
-        """
-        with np.errstate(all="ignore"):
-            for _ in range(2):  # The second pass takes off the rounding error of the first.
-                means = np.add.reduceat(values, self._segment_starts) / counts.clip(min=1)
-                values = (values - means.repeat(self._segment_sizes)) * is_known
-        return values
 
     def residuals(self, values: Any, regressors: list[Any]) -> np.ndarray:
         """Return the residuals of a linear regression of the values on the regressors, as z-scores."""
@@ -258,17 +237,15 @@ def correlations(one: pd.Series, other: pd.Series, groups: np.ndarray) -> tuple[
 
     The groups are runs of rows, numbered from 0. The correlation is 0 where either series is constant.
     """
-    first_rows = groups.searchsorted(np.arange(groups[-1] + 1))
-    known = ~np.isnan(one.to_numpy() + other.to_numpy())
-    x = np.where(known, one.to_numpy(), 0)
-    y = np.where(known, other.to_numpy(), 0)
-    counts = np.add.reduceat(known, first_rows, dtype=int)
-    sum_x = np.add.reduceat(x, first_rows)
-    sum_y = np.add.reduceat(y, first_rows)
-
-    covariance = counts * np.add.reduceat(x * y, first_rows) - sum_x * sum_y
-    variance_x = counts * np.add.reduceat(x * x, first_rows) - sum_x**2
-    variance_y = counts * np.add.reduceat(y * y, first_rows) - sum_y**2
+    counts, sum_x, sum_y, sum_xx, sum_yy, sum_xy = pair_sums(one.to_numpy(), other.to_numpy(), group_bounds(groups))
+    covariance = counts * sum_xy - sum_x * sum_y
+    variance_x = counts * sum_xx - sum_x**2
+    variance_y = counts * sum_yy - sum_y**2
     varies = (variance_x > 1e-12 * sum_x**2) & (variance_y > 1e-12 * sum_y**2) & (counts >= MIN_ROWS)
     deviations = np.sqrt(np.abs(variance_x * variance_y))
-    return np.divide(covariance, deviations, out=np.zeros(len(first_rows)), where=varies), counts
+    return np.divide(covariance, deviations, out=np.zeros(len(counts)), where=varies), counts.astype(int)
+
+
+def group_bounds(groups: np.ndarray) -> np.ndarray:
+    """Return the row at which each group begins, and then the number of rows. `groups` has each row's group number."""
+    return groups.searchsorted(np.arange(groups[-1] + 2))
