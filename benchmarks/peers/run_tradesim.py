@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -143,21 +144,26 @@ def teach(bars, fresh, goal_bps, seed, forecast):
     """Seconds until its saved policy earns `goal_bps` on fresh bars, with validation and any forecast's fit."""
     table, unseen, settings = w.read(bars), w.read(fresh), {"device": "cpu", "seed": seed, "forecast.mode": forecast}
 
+    def earns_goal():
+        equity = tradesim.backtest(unseen, policy=out).equity
+        return 1e4 * np.log(equity.iloc[-1] / equity.iloc[0]) / len(equity) >= goal_bps
+
     def judge(update):
         nonlocal before
-        before = before or time.perf_counter() - began - update.log["seconds"]
-        if "validation_return" in update.log:
-            equity = tradesim.backtest(unseen, policy=out).equity
-            if 1e4 * np.log(equity.iloc[-1] / equity.iloc[0]) / len(equity) >= goal_bps:
-                raise StopIteration(update.log)
+        log = update.log
+        before = before or time.time() - began - log["seconds"]
+        if log["update"] == 1 and forecast != "off" and earns_goal():  # the forecast's rule, saved before any update
+            raise StopIteration(Path(out, "policy.safetensors").stat().st_mtime - began, 0)
+        if "validation_return" in log and earns_goal():
+            raise StopIteration(log["seconds"] + before * (forecast != "off"), log["step"])
 
     with tempfile.TemporaryDirectory() as out:
         tradesim_agents.train(table.iloc[:5000], out=out, steps=100_000, num_envs=768, **settings)  # loads the kernels
-        before, began = 0.0, time.perf_counter()
+        before, began = 0.0, time.time()
         try:
             tradesim_agents.train(table, out=out, overwrite=True, on_update=judge, **settings)
         except StopIteration as reached:
-            return {"seconds": reached.value["seconds"] + before * (forecast != "off"), "steps": reached.value["step"]}
+            return dict(zip(("seconds", "steps"), reached.args, strict=True))
     return {"seconds": float("inf")}
 
 

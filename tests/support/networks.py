@@ -25,6 +25,7 @@ def given_gradient(outputs, row, gradients):
 def fused_outputs_and_gradient(fused, inputs):
     """Return a `FusedMlp`'s (rows, outputs), and the gradient of the mean of their sines."""
     outputs = fused.forward(inputs.numpy())
-    fused.mlp.weights.grad = torch.zeros_like(fused.mlp.weights)
+    weights = fused.mlp.weights
+    weights.grad = torch.zeros_like(weights) if weights.grad is None else weights.grad.zero_()
     fused.backward(inputs.numpy(), given_gradient, np.cos(outputs) / outputs.size)
-    return torch.from_numpy(outputs).T, fused.mlp.weights.grad
+    return torch.from_numpy(outputs).T, weights.grad.clone()

@@ -42,6 +42,8 @@ class ReplayBuffer:
         self.table = torch.zeros(capacity, sum(self._widths), device=device)
         self.priorities = torch.zeros(capacity, device=device)  # without priorities, 1 for a valid row and otherwise 0
         self.added = 0  # rows, including those that have since been overwritten
+        self._fetched = self.table.new_empty(0, self.table.shape[1])  # the latest batch
+        self._fetched_fields = self.unpack(self._fetched)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -54,9 +56,14 @@ class ReplayBuffer:
     def fetch(self, rows: Tensor, steps: int) -> list[Transitions]:
         """Return copies of the transitions in these rows, and of those in the same envs at the next `steps` − 1 steps.
 
-        A later transition is marked as not valid if it has not been added yet.
+        A later transition is marked as not valid if it has not been added yet. The next call overwrites the first copy.
         """
-        batches = [self.unpack(self.table.index_select(0, rows))]
+        # Fresh memory for each batch would have to be paged in, which takes longer than the copying.
+        if len(rows) != len(self._fetched):
+            self._fetched = self.table.new_empty(len(rows), self.table.shape[1])
+            self._fetched_fields = self.unpack(self._fetched)
+        torch.index_select(self.table, 0, rows, out=self._fetched)
+        batches = [self._fetched_fields]
         for ahead in range(self.num_envs, steps * self.num_envs, self.num_envs):
             later = self.unpack(self.table.index_select(0, (rows + ahead) % self.capacity))
             rows_added_since = (self.added - 1 - rows) % self.capacity

@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.learners import make_problem
 from tradesim.market.synthetic import planted_signal
-from tradesim_agents.forecast.band import order_costs, trading_cost
+from tradesim_agents.forecast import band
+from tradesim_agents.forecast.band import RuleSearch, order_costs, trading_cost
 
 BARS = planted_signal(500, 0.1, seed=1, phi=0.93, volatility=0.003)
 
@@ -35,3 +36,22 @@ def test_an_order_that_is_too_small_to_be_placed_has_no_cost(given):
     problem, _ = make_problem(BARS, impact_bps=20, **given)
     costs = order_costs(problem.simulation, np.arange(100, 300), sizes=np.array([0, 0.05, 1]))
     assert np.isnan(costs).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("targets", [[-1, 0, 1], [0, 1], [-1, -0.15, 0.25, 0.5, 1], np.linspace(-3, 3, 25)], ids=len)
+@pytest.mark.parametrize("variance_drag", [None, 0.0, 0.02])
+def test_the_shortlist_of_thresholds_holds_the_best(targets, variance_drag, monkeypatch):
+    targets = np.array(targets, float)
+    signal = planted_signal(4000, 0.1, seed=1)["feature_signal"].to_numpy()
+    sizes = np.abs(targets[:, None] - targets)
+    searches = [
+        RuleSearch(np.arange(4000), targets, cost * sizes, variance_drag, 1, False) for cost in (0, 0.1, 0.5, 9)
+    ]
+
+    def choices():
+        return [search.best_rule(forecast, 0.1) for search in searches for forecast in (signal, np.sign(signal))]
+
+    shortlisted = choices()
+    assert len({choice.rule.threshold for choice in shortlisted}) > 2
+    monkeypatch.setattr(band, "SHORTLIST_MARGIN", np.inf)
+    assert shortlisted == choices()

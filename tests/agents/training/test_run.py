@@ -13,6 +13,7 @@ from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
 from tradesim_agents.training.settings import TrainSettings
+from tradesim_agents.training.trainer import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = planted_signal(6000, 0.4, seed=3)
@@ -40,6 +41,14 @@ def test_the_folder_holds_the_settings_the_log_and_the_test_backtest(run):
     curves = EventAccumulator(str(run.path / "tensorboard")).Reload()
     for name in ("rollout_steps", "entropy_coef", "diversity", "diversity_weight", "kl_coef"):
         assert [point.value for point in curves.Scalars(name)] == pytest.approx([line[name] for line in log])
+
+
+@pytest.mark.slow
+def test_the_forecasts_rule_is_saved_before_the_first_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "advance", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(BARS, out=tmp_path, fee_bps=2, **QUICK)
+    assert tradesim.backtest(planted_signal(2000, 0.4, seed=4), policy=tmp_path).metrics["sharpe"] > 0
 
 
 def test_periods_are_in_order_with_gaps(run):

@@ -13,6 +13,9 @@ from tradesim.engine import Array
 from tradesim.policies import action_score, size_in_bracket
 from tradesim_agents.learners.band_rule import BandRule
 
+# A CPU cannot guess how many brackets an order reaches. For the first few, adding 0 is quicker than a wrong guess.
+BRACKETS_ALWAYS_ADDED = 2
+
 
 class Scoring(NamedTuple):
     """What turns a network's outputs into Q-values: the observations that it was given, and its fixed parts."""
@@ -39,6 +42,8 @@ class LossArguments(NamedTuple):
 @rule
 def _rule_score(band_rule: BandRule, target: Any, held: float, forecast: float) -> float:
     """Return the band rule's weighted score for moving from the position `held` to `target`."""
+    if not band_rule.weight:
+        return 0.0
     score = action_score(target, held, forecast, band_rule.threshold, band_rule.risk_aversion, band_rule.rate)
     return band_rule.weight * score
 
@@ -53,7 +58,7 @@ def _relative_q_value(outputs: Array, row: int, action: int, scoring: Scoring) -
     q_value = outputs[action, row] + _rule_score(band_rule, target, held, observations[row, -1])
     for bracket in range(actions - 1):
         traded = size_in_bracket(abs(target - held), bracket * width, width)
-        if traded == 0.0:
+        if bracket >= BRACKETS_ALWAYS_ADDED and traded == 0.0:
             break
         q_value += outputs[index(actions + 1 + bracket), row] * traded
     return q_value
@@ -117,15 +122,18 @@ def _td_gradient(first: int, stop: int, outputs: Array, loss: LossArguments) -> 
     """Write these rows' TD errors, and replace their `outputs` with the loss's gradient with respect to them."""
     observations, band_rule, width = loss.scoring
     actions = len(band_rule.positions)
+    reward_scale = 1 / loss.reward_unit
+    share_of_action = 1 / actions
+    share_of_error = 1 / loss.td_errors.size
     for count in range(first, stop):
         row = index(count)
         errors = loss.td_errors[row]
         mean_error = 0.0
         for action in range(actions):
-            reward = (loss.rewards[row, action] + loss.bonuses[action]) / loss.reward_unit
+            reward = (loss.rewards[row, action] + loss.bonuses[action]) * reward_scale
             target = reward + loss.gamma * loss.survives[row, action] * loss.next_values[action, row]
             errors[action] = target - _relative_q_value(outputs, row, index(action), loss.scoring)
-            mean_error += errors[action] / actions
+            mean_error += errors[action] * share_of_action
 
         # The errors are centred, so the gradients of the value and of the mean advantage are 0.
         for output in range(2 * actions):
@@ -133,11 +141,11 @@ def _td_gradient(first: int, stop: int, outputs: Array, loss: LossArguments) -> 
         held = observations[row, band_rule.position_index]
         for action in range(actions):
             errors[action] -= mean_error
-            d_q_value = -loss.weights[row] * errors[action] / loss.td_errors.size
+            d_q_value = -loss.weights[row] * errors[action] * share_of_error
             outputs[action, row] = d_q_value
             for bracket in range(actions - 1):
                 traded = size_in_bracket(abs(band_rule.positions[action] - held), bracket * width, width)
-                if traded == 0.0:
+                if bracket >= BRACKETS_ALWAYS_ADDED and traded == 0.0:
                     break
                 outputs[index(actions + 1 + bracket), row] += d_q_value * traded
 

@@ -133,16 +133,30 @@ def _forward(layers: Array, packed: Array, inputs: Array, activations: Array, ou
         biases = packed[start + fan_in :, :]
         _matmul(layer_inputs, weights, ADD_BIAS_THEN_RELU, biases, activations[layer])
 
-    # The last layer has few outputs, so each is a dot product.
+    # The last layer has few outputs, so each is a dot product. Four rows' products run side by side.
     start, fan_in, fan_out = layers[-1]
-    last_hidden = len(activations) - 1
-    for output in range(fan_out):
-        for row in range(len(inputs)):
-            sums = zeros(VECTOR_WIDTH)
+    hidden = activations[-1]
+    last_row = len(inputs) - 1
+    zero = zeros(VECTOR_WIDTH)
+    for top in range(0, len(inputs), 4):
+        row0 = index(top)
+        row1 = index(min(top + 1, last_row))
+        row2 = index(min(top + 2, last_row))
+        row3 = index(min(top + 3, last_row))
+        for count in range(fan_out):
+            output = index(count)
+            sum0 = sum1 = sum2 = sum3 = zero
             for column in range(0, fan_in, VECTOR_WIDTH):
-                output_weights = load(sums, packed, (start + output, column))
-                sums = add_product(sums, output_weights, load(sums, activations, (last_hidden, row, column)))
-            outputs[output, row] = sum_of(sums) + packed[start + fan_out, output]
+                output_weights = load(zero, packed, (start + output, column))
+                sum0 = add_product(sum0, output_weights, load(zero, hidden, (row0, column)))
+                sum1 = add_product(sum1, output_weights, load(zero, hidden, (row1, column)))
+                sum2 = add_product(sum2, output_weights, load(zero, hidden, (row2, column)))
+                sum3 = add_product(sum3, output_weights, load(zero, hidden, (row3, column)))
+            bias = packed[start + fan_out, output]
+            outputs[output, row0] = sum_of(sum0) + bias
+            outputs[output, row1] = sum_of(sum1) + bias
+            outputs[output, row2] = sum_of(sum2) + bias
+            outputs[output, row3] = sum_of(sum3) + bias
 
 
 @rule

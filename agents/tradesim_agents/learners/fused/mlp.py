@@ -1,7 +1,7 @@
 """Runs an `Mlp` on compiled CPU kernels, with a per-row function (an epilogue) after the forward pass."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -43,7 +43,6 @@ class FusedMlp:
     def __init__(self, mlp: Mlp, visible: np.ndarray | None = None) -> None:
         """Prepare to run `mlp`. An input at which `visible` is 0 is hidden from it, as if that input were always 0."""
         self.mlp = mlp
-        self._parameter = mlp.weights
         self._weights = mlp.weights.detach().numpy()  # a view, which follows every change that is made in place
         self._workspace = _allocate_workspace(mlp.sizes)
         if visible is not None:
@@ -84,11 +83,16 @@ class FusedMlp:
 
         `bind(buffer_address, outputs, arguments)` returns that callback.
         """
-        assert self._parameter.grad is not None
         outputs = self._new_outputs(inputs)
         job = Job(bind(self._task_buffer.address, outputs, arguments), threads.NO_TASK, 1, True)
         # The chunks follow from the rows alone, so that no bit of the gradient depends on the number of threads.
-        self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._parameter.grad.numpy())
+        self._launch(_chunk_count(len(inputs)), inputs, outputs, job, self._gradient)
+
+    @cached_property
+    def _gradient(self) -> np.ndarray:
+        """A view of the weights' `grad`, which may be changed in place but never replaced."""
+        assert self.mlp.weights.grad is not None
+        return self.mlp.weights.grad.numpy()
 
     def _new_outputs(self, inputs: np.ndarray) -> np.ndarray:
         """Allocate the (outputs, rows) array for a forward pass on `inputs`.

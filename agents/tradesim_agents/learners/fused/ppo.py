@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tradesim_agents.learners.fused import ppo_epilogues as epilogues
 from tradesim_agents.learners.fused import probe
+from tradesim_agents.learners.fused.advantages import AdvantageArguments, fill_samples, noise_ratio
 from tradesim_agents.learners.fused.band import for_kernels
 from tradesim_agents.learners.fused.checked_ppo import CheckedPpo, as_of_another_policy
 from tradesim_agents.learners.fused.mlp import NO_OUTPUTS, FusedMlp
@@ -20,6 +21,7 @@ from tradesim_agents.learners.ppo import EARLY_STOP_FACTOR, Batch, LossTerms
 from tradesim_agents.learners.rollouts import Rollout
 
 PROBE_STEPS = 16  # in each env of the made-up rollout, on which the two loops over minibatches are compared
+PROBE_ENDED_SHARE = 0.2  # of its steps, at which an episode ends
 PROBE_LOOP_LEARNING_RATE = 1e-4  # so low that the loop does not stop early on a fresh batch
 
 
@@ -36,6 +38,7 @@ class FusedPpo(CheckedPpo):
         self._actor_net = FusedMlp(self.actor.net)
         self._critic_net = FusedMlp(self.critic) if self.critic else None
         self._reference_net = FusedMlp(self.reference.net) if self.reference else None
+        self._estimates_advantages = self.has_critic and not self.settings.portfolio  # by GAE alone, in a kernel
         # NumPy's views of these scalars follow every change to them, and are quicker to read than the tensors.
         assert self._scalar.grad is not None
         self._scalar_gradient_view = self._scalar.grad.numpy()
@@ -80,6 +83,35 @@ class FusedPpo(CheckedPpo):
         [values] = self._critic_net.forward(inputs.numpy())
         return torch.from_numpy(values)
 
+    def prepare_samples(self, rollout: Rollout, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rollout's training samples and its advantages' noise level, as `Ppo.prepare_samples` does."""
+        if not self._estimates_advantages:
+            return super().prepare_samples(rollout, log_probs)
+        config = self.settings.ppo
+        assert config.gamma is not None
+        reward_unit = self.collector.reward_unit.item()
+        bins = self.actor.action_bins(rollout.actions)
+        bonuses = self.collector.diversity_bonus(rollout, bins)
+        values = self.predict_values(rollout.observations.flatten(0, 1)).numpy().reshape(rollout.ended.shape)
+        given = AdvantageArguments(
+            rewards=rollout.rewards.numpy(),
+            action_bins=bins.numpy(),
+            terminated=rollout.terminated.numpy(),
+            ended=rollout.ended.numpy(),
+            values=values,
+            bonuses=bonuses.numpy(),
+            reward_unit=reward_unit,
+            gamma=config.gamma,
+            gae_lambda=config.gae_lambda,
+        )
+
+        advantages, standardised, weights = np.empty((3, *bins.shape), np.float32)
+        fill_samples(given, advantages, standardised, weights)
+        returns = values[:-1] + advantages
+        samples = np.array([rollout.actions.numpy(), log_probs.numpy(), values[:-1], standardised, returns, weights])
+        noise = noise_ratio(advantages, given.rewards) * reward_unit
+        return torch.from_numpy(samples), torch.from_numpy(np.array(noise, np.float32))
+
     def optimise(self, rollout: Rollout, samples: Tensor) -> tuple[LossTerms, Tensor]:
         """Take the gradient steps that `Ppo.optimise` takes, without calling torch between them.
 
@@ -100,7 +132,7 @@ class FusedPpo(CheckedPpo):
                 self.optimiser.gradient.zero_()
                 break
             self.optimiser.step()
-        means = torch.from_numpy(totals) / float(totals[epilogues.Term.WEIGHT])
+        means = torch.from_numpy(totals / totals[epilogues.Term.WEIGHT])
         return LossTerms(*means.unbind()), samples.new_full((), stopped)
 
     def _array_batches(self, rollout: Rollout, samples: Tensor) -> Iterator[Batch]:
@@ -109,9 +141,12 @@ class FusedPpo(CheckedPpo):
         size = rollout.observations.shape[-1]
         input_blocks = rollout.observations.numpy().reshape(-1, block * size)
         sample_blocks = samples.numpy().reshape(len(samples), -1, block)
+        shuffled = sample_blocks.take(order.numpy(), axis=1).reshape(len(samples), -1)
+        first = 0
         for blocks in np.array_split(order.numpy(), count):
             inputs: Any = input_blocks.take(blocks, axis=0).reshape(-1, size)
-            yield Batch(inputs, *sample_blocks.take(blocks, axis=1).reshape(len(samples), -1))
+            yield Batch(inputs, *shuffled[:, first : first + len(inputs)])
+            first += len(inputs)
 
     def backward(self, batch: Batch) -> LossTerms:
         """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
@@ -149,7 +184,7 @@ class FusedPpo(CheckedPpo):
             self._critic_net.backward(inputs, epilogues.value_gradient, value_loss)
 
         sums = terms.sum(axis=1)
-        self._scalar_gradient_view += sums[epilogues.Term.SCALAR_GRADIENT]
+        self._scalar_gradient_view[()] += sums[epilogues.Term.SCALAR_GRADIENT]
         return sums[: len(LossTerms._fields)]
 
     def compare(self, generator: torch.Generator) -> probe.Comparisons:
@@ -165,16 +200,38 @@ class FusedPpo(CheckedPpo):
         }
         for name, batch in batches.items():
             comparisons[name] = (self._try_loop(self.optimise, batch), self._try_loop(super().optimise, batch))
+        if self._estimates_advantages:
+            comparisons["the advantages"] = self._compare_samples(fresh_batch, generator)
         return comparisons
+
+    def _compare_samples(self, batch: Batch, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the results of both versions of `prepare_samples`, on a rollout with random rewards and endings."""
+        rollout = self._as_rollout(batch)
+        rollout.rewards.view(-1).copy_(probe.heavy_tailed(generator))
+        draws = torch.rand(rollout.ended.shape, generator=generator)
+        rollout.ended.copy_(draws < PROBE_ENDED_SHARE)
+        rollout.terminated.copy_(draws[1:] < PROBE_ENDED_SHARE / 2)
+
+        def results(prepare: Callable[[Rollout, Tensor], tuple[Tensor, Tensor]]) -> list[Tensor]:
+            with probe.restoring(self.optimiser, self.bus.tensor):
+                samples, noise = prepare(rollout, batch.log_probs.view_as(rollout.actions))
+                return [*samples, noise, self.bus.tensor.clone()]
+
+        return results(self.prepare_samples), results(super().prepare_samples)
+
+    def _as_rollout(self, batch: Batch) -> Rollout:
+        """Return a rollout of `PROBE_STEPS` steps with the batch's inputs and actions, and zeros for the rest."""
+        envs = len(batch.inputs) // PROBE_STEPS
+        one_step = self.collector.buffers.first(1)
+        rollout = Rollout(*(each.new_zeros(len(each) - 1 + PROBE_STEPS, envs, *each.shape[2:]) for each in one_step))
+        rollout.observations[:-1] = batch.inputs.unflatten(0, (PROBE_STEPS, envs))
+        rollout.actions.view(-1).copy_(batch.actions)
+        return rollout
 
     def _try_loop(self, optimise: Callable[[Rollout, Tensor], tuple[LossTerms, Tensor]], batch: Batch) -> list[Tensor]:
         """Run a version of `optimise` on the batch as if it were a rollout. Return its results, and undo its steps."""
-        inputs, *fields = (field.unflatten(0, (PROBE_STEPS, -1)) for field in batch if torch.is_tensor(field))
-        envs = inputs.shape[1]
-        one_step = self.collector.buffers.first(1)
-        rollout = Rollout(*(each.new_zeros(len(each) - 1 + PROBE_STEPS, envs, *each.shape[2:]) for each in one_step))
-        rollout.observations[:-1] = inputs
-
+        _, *fields = (field.unflatten(0, (PROBE_STEPS, -1)) for field in batch if torch.is_tensor(field))
+        rollout = self._as_rollout(batch)
         random_state = self.generator.get_state()
         self.generator.manual_seed(0)  # so that both loops, and every rank, shuffle alike
         with probe.restoring(self.optimiser, self.bus.tensor) as state:

@@ -9,6 +9,7 @@ from tradesim.compiler import threads
 from tradesim.engine import MarketSettings
 from tradesim_agents.learners.band_rule import BandRule
 from tradesim_agents.learners.fused import ppo_epilogues as epilogues
+from tradesim_agents.learners.fused.advantages import AdvantageArguments, fill_samples, noise_ratio
 from tradesim_agents.learners.fused.band import for_kernels
 from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
 from tradesim_agents.learners.fused.optimiser import FusedOptimiser
@@ -22,7 +23,7 @@ def compile_network() -> None:
 
 
 def compile_default_ppo() -> None:
-    """Compile PPO's sampling and its two losses for the default positions. Only the arguments' types matter."""
+    """Compile PPO's sampling, advantages and losses for the default positions. Only the arguments' types matter."""
     settings = MarketSettings()
     band_rule = for_kernels(BandRule.of(settings, None, 0.0, 0, "cpu"))
     table = np.zeros((0, 0), np.float32)
@@ -39,3 +40,10 @@ def compile_default_ppo() -> None:
     task_maker(epilogues.sample_categorical, actions)(buffer.address, table, sampling)
     task_maker(epilogues.categorical_gradient, actions)(buffer.address, table, policy_loss)
     task_maker(epilogues.value_gradient, 1)(buffer.address, table, value_loss)
+
+    step = np.zeros((1, 0), np.float32)  # of no envs
+    flags = step.astype(bool)
+    fill_samples(
+        AdvantageArguments(step, step.astype(np.int64), flags, flags, step, column, 1.0, 0.0, 0.0), step, step, step
+    )
+    noise_ratio(step, step)

@@ -77,6 +77,18 @@ def test_they_are_for_a_portfolio_too():
     assert_gradients_match_autograd(make_trainer(relative_signal(4, 600, 0.3, seed=0), portfolio=True, **SMALL))
 
 
+@pytest.mark.parametrize("steps", [3, 21])
+@pytest.mark.parametrize("flat_envs", [5, 32])
+def test_the_kernels_training_samples_are_torchs(steps, flat_envs):
+    learner = make_trainer(BARS, episode_bars=9, **SMALL).learner
+    with torch.no_grad():
+        rollout, log_probs = learner.collect(steps)
+        rollout.rewards[:, :flat_envs] = 0
+        with probe.restoring(learner.optimiser, learner.bus.tensor):
+            expected = Ppo.prepare_samples(learner, rollout, log_probs)
+        torch.testing.assert_close(learner.prepare_samples(rollout, log_probs), expected)
+
+
 @pytest.mark.parametrize("given", CASES, ids=str)
 def test_training_with_the_accelerator_switched_off_gives_the_same_log(given, monkeypatch):
     accelerated = make_trainer(BARS, **SMALL, **given)
@@ -153,6 +165,10 @@ def unclipped_value_loss(critic, batch, clip):
     return 0.5 * batch.mean((critic(batch.inputs).squeeze(-1) - batch.returns).square())
 
 
+def gae_without_bootstrap(rewards, values, terminated, ended, gamma, lam, gae=ppo.gae):
+    return gae(rewards, values, ended, ended, gamma, lam)
+
+
 def standardised_minibatches(self, rollout, samples, minibatches=Ppo.minibatches):
     for batch in minibatches(self, rollout, samples):
         yield batch._replace(advantages=batch.advantages / batch.advantages.std())
@@ -176,6 +192,8 @@ def optimise_without_stopping(self, rollout, samples, optimise=Ppo.optimise):
         ("dqn", "dqn.input_penalty", lambda online, td_errors: 0),
         ("dqn", "optimiser.Optimiser.step", lambda self: self.weights.sub_(self.learning_rate * self.gradient)),
         ("ppo", "ppo.value_loss", unclipped_value_loss),
+        ("ppo", "ppo.gae", gae_without_bootstrap),
+        ("ppo", "ppo.noise_ratio", lambda advantages, rewards: advantages.var()),
         ("ppo", "ppo.Ppo.minibatches", standardised_minibatches),
         ("grpo", "grpo.Grpo.optimise", optimise_with_decay),
         (
