@@ -271,7 +271,9 @@ def _train(trainer: Trainer, folder: RunFolder, log: Log | None, received: list[
     """
     next_save_time = -math.inf
     saved_step = trainer.step
-    saved_best = _save_best_policy(trainer, folder, None)  # the forecast's rule can be traded before any update
+    saved_best = None
+    if trainer.problem.forecast:  # Its rule can be traded before any update.
+        saved_best = _save_best_policy(trainer, folder, saved_best)
     while not trainer.finished:
         try:
             line = trainer.advance(stop=bool(received), save=time.monotonic() >= next_save_time)

@@ -112,8 +112,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
 
 @pytest.mark.slow
 def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
+    given = {"forecast": {"mode": "off"}, "rollout": {"first_steps": 2048}}  # A forecast's rule would be a policy.
     with pytest.raises(InputError, match=r"in update 1.*Nothing was learned.*--overwrite"):
-        train(BARS, out=tmp_path, algo="dqn", dqn={"learning_rate": 1e6}, rollout={"first_steps": 2048}, **QUICK)
+        train(BARS, out=tmp_path, algo="dqn", dqn={"learning_rate": 1e6}, **given, **QUICK)
     with pytest.raises(InputError, match=r"start a new run\.$"):
         train(BARS, out=tmp_path, resume=True, dqn={"learning_rate": 1e-3})
     with pytest.raises(InputError, match="not trained far enough to have a policy"):
