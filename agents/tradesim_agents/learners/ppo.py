@@ -2,9 +2,9 @@
 
 Each update collects a rollout, estimates its advantages, and takes a few gradient steps on `ppo_loss` + `value_loss`.
 
-This file is the reference implementation. The compiled kernels in `fused/` compute the same actions and gradients
-faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes effect.
-That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off.
+This file is the reference implementation. The compiled kernels in `fused/` compute the same actions, advantages and
+gradients faster. Each run first compares the two, and uses this file alone if they differ, so an edit to the loss takes
+effect. That check does not cover `collect`. TRADESIM_ACCELERATOR=off switches `fused/` off.
 See "Changing a learner" in docs/development/extending.md.
 """
 
