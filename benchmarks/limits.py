@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import tradesim
-from tradesim.backtesting.episode import new_episode
+from tradesim.backtesting.episode import lean_episode
 from tradesim.backtesting.spans import account_span
 from tradesim.engine import MarketSettings, Simulation
 from tradesim.market import Panel
@@ -39,7 +39,7 @@ def one_factor_panel(random):
 
 def cpu_seconds(span, weights):
     began = time.process_time()
-    new_episode(span, keep_fills=False).follow(weights)
+    lean_episode(span, keep_fills=False).follow(weights)
     return time.process_time() - began
 
 

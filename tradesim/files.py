@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -96,10 +95,7 @@ def to_parquet(table: Any, scratch: Path) -> None:
 
 
 def parts_to_parquet(parts: Iterable[Any], scratch: Path, attrs: dict[str, Any]) -> None:
-    """Write DataFrames with the same columns as one parquet file, which pandas reads with these `attrs`.
-
-    Each part is written on another thread while the next is made.
-    """
+    """Write DataFrames with the same columns as one parquet file, which pandas reads with these `attrs`."""
     import pyarrow
     from pyarrow import parquet
 
@@ -110,15 +106,13 @@ def parts_to_parquet(parts: Iterable[Any], scratch: Path, attrs: dict[str, Any])
     repeating = [field.name for field in schema if not pyarrow.types.is_floating(field.type)]
     with (
         pyarrow.OSFile(os.fsencode(scratch), "wb") as file,
-        parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer,
-        ThreadPoolExecutor(1) as thread,
+        parquet.ParquetWriter(file, schema, use_dictionary=repeating, write_batch_size=2**14) as writer,
     ):
-        writing = thread.submit(writer.write_table, first)
+        writer.write_table(first)
         for part in remaining:
-            table = pyarrow.Table.from_pandas(part, schema, preserve_index=False, nthreads=1)
-            writing.result()
-            writing = thread.submit(writer.write_table, table)
-        writing.result()
+            writer.write_table(pyarrow.Table.from_pandas(part, schema, preserve_index=False, nthreads=1))
+        writer.close()
+        os.fsync(file.fileno())  # Waiting for the disk here lets other threads work meanwhile.
 
 
 def to_csv(table: Any, scratch: Path) -> None:

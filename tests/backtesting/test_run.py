@@ -27,7 +27,7 @@ BARS = random_bars(200)
 def test_a_buffer_of_fills_that_has_to_grow_changes_nothing(bars, policy, is_portfolio, monkeypatch):
     expected = backtest(bars, policy, portfolio=is_portfolio)
     monkeypatch.setattr(episode, "MAX_FIRST_CAPACITY", 0)
-    monkeypatch.setattr(episode.PortfolioEpisode, "_can_replay_fills", lambda self: False)
+    monkeypatch.setattr(episode.PortfolioEpisode, "_may_drop_fills", False)
     grown = backtest(bars, policy, portfolio=is_portfolio)
 
     (record,) = grown.records

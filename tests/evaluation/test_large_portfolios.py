@@ -1,19 +1,25 @@
 """A large portfolio is backtested in blocks, in parts and on threads. None of that may change a result."""
 
 import json
+import threading
+import time
+from functools import partial
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import tradesim
 from tests.support.panels import ragged
 from tradesim.backtesting import blocks, episode, run
+from tradesim.compiler import threads
 from tradesim.evaluation import result as results
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 
 
 def treat_as_large(monkeypatch):
+    monkeypatch.setattr(threads, "_thread_count", lambda: 2)
     monkeypatch.setattr(episode, "MAX_PORTFOLIO_FILLS", 10)
     monkeypatch.setattr(blocks, "BLOCK_CELLS", 50)
     monkeypatch.setattr(blocks, "BLOCK_COLUMNS", 2)
@@ -36,6 +42,39 @@ def test_a_portfolio_that_is_treated_as_large_saves_the_same_files(settings, tmp
     assert json.loads((tmp_path / "large/metrics.json").read_text())["trades"] > 100
     for name in ("metrics.json", "report.html"):
         assert (tmp_path / "large" / name).read_bytes() == (tmp_path / "usual" / name).read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_gross", [1, 300], ids=["solvent", "ruined"])
+def test_the_kernel_without_rewards_replays_the_same_equity_and_fills(max_gross, monkeypatch):
+    (usual,) = tradesim.backtest(ragged(), "random", portfolio=True, max_gross=max_gross, maintenance_margin=0).records
+    decisions = max_gross * usual.decisions
+    expected = run.follow(usual.span, decisions)
+    monkeypatch.setattr(episode, "MIN_LEAN_DECISIONS", 0)
+    replayed = run.replay(usual, decisions)
+
+    assert bool(expected.ended) == (max_gross > 1)
+    np.testing.assert_array_equal(replayed.equity, expected.equity)
+    np.testing.assert_array_equal(replayed.decisions, expected.decisions)
+    assert replayed.fills.tolist() == expected.fills.tolist()
+
+
+def test_jobs_inside_jobs_share_the_limit_on_running_jobs(monkeypatch):
+    records = tradesim.backtest(ragged(), "flat", portfolio=True).records
+    treat_as_large(monkeypatch)
+    monkeypatch.setattr(run, "MAX_RUNNING_JOBS", 2)
+    running = set()
+
+    def count_running():
+        running.add(threading.get_ident())
+        time.sleep(0.005)
+        count = len(running)
+        running.remove(threading.get_ident())
+        return count
+
+    counts = run.run_jobs([partial(run.run_jobs, [count_running] * 3, records)] * 3, records)
+    assert np.shape(counts) == (3, 3)
+    assert np.max(counts) <= 2
 
 
 def test_a_large_portfolio_holds_no_fills_until_they_are_read(monkeypatch):

@@ -79,8 +79,8 @@ def weight_sums(record: Record) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         weights = record.weights(steps.start, steps.stop)
         gross[steps] = np.abs(weights).sum(axis=1)
         net[steps] = weights.sum(axis=1)
-        weights[0] = weights[0] + by_symbol if steps.start else 0
-        by_symbol = weights.sum(axis=0)
+        after_first = weights if steps.start else weights[1:]
+        by_symbol = np.vstack([by_symbol, after_first]).sum(axis=0)  # Adding row by row rounds alike for any block.
     return gross, net, by_symbol
 
 

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tradesim.compiler import threads
+
 BLOCK_CELLS = 2**17
 BLOCK_COLUMNS = 32
+KEPT_BLOCKS = 4  # of columns, since two threads may be reading different ones
 
 
 def row_blocks(table: np.ndarray) -> Iterator[slice]:
@@ -18,8 +21,7 @@ def row_blocks(table: np.ndarray) -> Iterator[slice]:
 def by_blocks(function: Callable[[np.ndarray], np.ndarray], table: np.ndarray) -> np.ndarray:
     """Return `function(table)`, for a function that gives a float for each cell and treats each row alone."""
     result = np.empty(table.shape)
-    for rows in row_blocks(table):
-        result[rows] = function(table[rows])
+    threads.for_each(lambda rows: np.copyto(result[rows], function(table[rows])), list(row_blocks(table)))
     return result
 
 
@@ -28,13 +30,12 @@ class ColumnReader:
 
     def __init__(self, table: np.ndarray) -> None:
         self._table = table
-        self._latest = (-1, table)  # the number of the block that was last read, and a copy of it
+        self._blocks: dict[int, np.ndarray] = {}  # copies of those that were last read, by their first column
 
     def __getitem__(self, column: int) -> np.ndarray:
-        wanted, place = divmod(column, BLOCK_COLUMNS)
-        number, block = self._latest
-        if number != wanted:
-            first = wanted * BLOCK_COLUMNS
+        first = column - column % BLOCK_COLUMNS
+        block = self._blocks.get(first)
+        if block is None:
             block = np.ascontiguousarray(self._table[:, first : first + BLOCK_COLUMNS])
-            self._latest = (wanted, block)
-        return block[:, place]
+            self._blocks = dict([*self._blocks.items(), (first, block)][-KEPT_BLOCKS:])
+        return block[:, column - first]

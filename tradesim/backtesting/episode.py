@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -19,18 +19,17 @@ from tradesim.backtesting.kernels import (
     symbol_kernels,
 )
 from tradesim.backtesting.record import Record
+from tradesim.backtesting.rewards import rewards_from_terms
 from tradesim.backtesting.sorting import FillsByLeg
 from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
 from tradesim.backtesting.totals import RunningTotals
-from tradesim.compiler.jit import compiled
 from tradesim.engine.accounting import opening_account
-from tradesim.engine.custom_reward import not_finite
 from tradesim.engine.ledger import LEDGER_FIELDS, NO_VOL_STATE, VolState, load_vol_state, open_ledger, store_single
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
-from tradesim.engine.reward import sum_rewards
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Array, Market, record_type
+from tradesim.engine.types import Market, Variant, record_type
+from tradesim.engine.variants import without_rewards
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
@@ -39,6 +38,9 @@ from tradesim.strategies.causality import Causality, worst
 
 MAX_FIRST_CAPACITY = 2**23  # fills, which reserve 600 MB of address space
 MAX_PORTFOLIO_FILLS = 2**18  # A portfolio that makes more keeps only their totals, and is replayed if they are read.
+# From this many symbols times bars, a portfolio's lean backtests have a kernel of their own, which leaves out the
+# rewards. It is a third faster, but takes seconds to compile.
+MIN_LEAN_DECISIONS = 1_000_000
 
 # Python reads the fields of a plain structured row several times as fast as those of a `numpy.record`.
 _PROGRESS_DTYPE = np.dtype((np.void, record_type(Progress)))
@@ -49,14 +51,16 @@ class Episode(ABC):
 
     NO_DECISION: ClassVar[float]  # what the record shows where no decision was made
 
-    def __init__(self, span: AccountSpan, keep_fills: bool, due: np.ndarray | None) -> None:
+    def __init__(self, span: AccountSpan, keep_fills: bool, is_lean: bool, due: np.ndarray | None) -> None:
         self.span = span
         self.due = span.due() if due is None else due  # (steps,) whether a decision at each close counts
         self._legs = span.leg_count
-        self._may_drop_fills = self._can_replay_fills()
+        self._is_lean = is_lean
+        self._has_one_simulation = True
         self._take_fills: Callable[[np.ndarray], None] | None = None  # is given the fills that are dropped
         self._totals: RunningTotals | None = None  # of the fills that were dropped
         self._buffers = self._allocate(keep_fills)
+        self._decisions = self._buffers.decisions
         self._progress = self._buffers.progress[0]
         self._ledger = self._opening_ledger()
         self._final_step = len(span.rows) - 1  # where open segments are scored; 0 if more bars may follow
@@ -92,7 +96,7 @@ class Episode(ABC):
         """
         episode = copy.copy(self)
         episode.span = self.span.under(simulation)
-        episode._may_drop_fills = False  # No single simulation could replay them.
+        episode._has_one_simulation = False
         return episode
 
     def run(self, actor: Actor, start: int = 0, stop: int | None = None) -> Self:
@@ -154,18 +158,24 @@ class Episode(ABC):
         buffers.fills.resize(progress["fills"], refcheck=False)
         fills: np.ndarray | Callable[[], np.ndarray] = buffers.fills
         financing = buffers.financing if progress["has_financing"] else None
+        decisions = self._decisions
+        if self._is_lean and self.ended:  # The later targets were never acted on.
+            decisions = decisions.copy()
+            decisions[self.ended :] = self.NO_DECISION
         totals = None
         if self._totals is not None:
             totals = self._totals.finish(buffers.fills, financing, self.ended)
-            fills = partial(PortfolioEpisode.replay_fills, self.span, buffers.decisions, totals.legs["fills"])
+            fills = partial(PortfolioEpisode.replay_fills, self.span, decisions, totals.legs["fills"])
+        rewards = partial(rewards_from_terms, self.span.simulation, buffers.reward_terms)
         return Record(
             self.span,
             buffers.equity,
-            buffers.decisions,
+            decisions,
             fills,
             financing,
             totals=totals,
-            rewards=partial(_rewards_from_terms, self.span.simulation, buffers.reward_terms),
+            rewards=None if self._is_lean else rewards,
+            is_replayable=self._has_one_simulation,
             ended=self.ended,
             shortfall=float(progress["shortfall"]),
             unfilled_orders=int(progress["unfilled_orders"]),
@@ -190,7 +200,7 @@ class Episode(ABC):
         equity[0] = self.span.rules.cash
         return Buffers(
             equity=equity,
-            decisions=np.full((steps - 1 if keep_fills else 1, *self.span.decision_shape), self.NO_DECISION),
+            decisions=np.full((1 if self._is_lean else steps - 1, *self.span.decision_shape), self.NO_DECISION),
             fills=np.empty(capacity if keep_fills else 0, FILL_DTYPE),
             financing=np.zeros((steps if keep_fills else 0, self._legs, 2)),
             reward_terms=simulation.new_terms(steps - 1),
@@ -222,6 +232,8 @@ class Episode(ABC):
         # Targets are always passed read-only, since a writable array would compile a second kernel.
         targets = np.ascontiguousarray(plan.targets, np.float64).view()
         targets.flags.writeable = False
+        if self._is_lean:
+            self._decisions = targets[:stop]
 
         step = start
         while True:
@@ -252,8 +264,9 @@ class Episode(ABC):
         fills[:count] = self._buffers.fills[:count]
         self._buffers = self._buffers._replace(fills=fills)
 
-    def _can_replay_fills(self) -> bool:
-        """Return whether the backtest may keep only the totals of its fills, and replay them when they are read."""
+    @property
+    def _may_drop_fills(self) -> bool:
+        """Whether the backtest may keep only the totals of its fills, and replay them when they are read."""
         return False
 
     @abstractmethod
@@ -316,15 +329,16 @@ class PortfolioEpisode(Episode):
     def replay_fills(cls, span: AccountSpan, decisions: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Return a backtest's fills, sorted by symbol, from its decisions and each symbol's number of fills."""
         by_leg = FillsByLeg(counts)
-        episode = cls(span, keep_fills=True, due=None)
+        episode = cls(span, keep_fills=True, is_lean=True, due=None)
         episode._take_fills = by_leg.add
         episode.follow(decisions)._make_room_for_fills()
         assert by_leg.is_complete
         return by_leg.fills
 
-    def _can_replay_fills(self) -> bool:
+    @property
+    def _may_drop_fills(self) -> bool:
         # A session that ends early changes the equity of earlier bars, by which their fills have been summed.
-        return not self.span.simulation.settings.flat_overnight
+        return self._has_one_simulation and not self.span.simulation.settings.flat_overnight
 
     def _opening_ledger(self) -> np.ndarray:
         ledger = np.zeros(self.span.simulation.ledger_width)
@@ -351,8 +365,11 @@ class PortfolioEpisode(Episode):
 
     def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
         span = self.span
-        return portfolio_kernels(span.simulation.variant).run(
-            span.simulation.market,
+        variant, market = span.simulation.variant, span.simulation.market
+        if self._is_lean and len(span.rows) * self._legs >= MIN_LEAN_DECISIONS:
+            variant, market = self._lean_inputs
+        return portfolio_kernels(variant).run(
+            market,
             span.rows.start,
             start,
             stop,
@@ -362,34 +379,34 @@ class PortfolioEpisode(Episode):
             self._buffers,
         )
 
+    @cached_property
+    def _lean_inputs(self) -> tuple[Variant, Market]:
+        """The compile options and the market for the kernel without rewards.
+
+        If all the symbols have the same rules, they read one record of them, which then stays in the CPU's cache.
+        """
+        simulation = self.span.simulation
+        rules = simulation.market.rules
+        if (rules == rules[:1]).all():
+            rules = np.broadcast_to(rules[:1], rules.shape)
+        return without_rewards(simulation.variant), simulation.market._replace(rules=rules)
+
 
 _EPISODE_TYPES: dict[type[AccountSpan], type[Episode]] = {SymbolSpan: SymbolEpisode, PortfolioSpan: PortfolioEpisode}
 
 
-def new_episode(span: AccountSpan, keep_fills: bool = True, due: np.ndarray | None = None) -> Episode:
+def new_episode(span: AccountSpan, due: np.ndarray | None = None) -> Episode:
     """Return a new backtest of the account and bars in `span`, at its first bar and holding only cash.
 
-    Without `keep_fills` it is faster and smaller, but gives only an equity curve and no `Record`. `due` is a boolean
-    mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
+    `due` is a boolean mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
     """
-    return _EPISODE_TYPES[type(span)](span, keep_fills, due)
+    return _EPISODE_TYPES[type(span)](span, keep_fills=True, is_lean=False, due=due)
 
 
-def _rewards_from_terms(simulation: Simulation, terms: np.ndarray) -> np.ndarray:
-    """Return each step's reward as the weighted sum of its components in `terms`.
+def lean_episode(span: AccountSpan, keep_fills: bool = True) -> Episode:
+    """Return a backtest like `new_episode`'s that is faster and smaller, but gives no rewards or observations.
 
-    This overwrites `terms`, so call it only once for each array.
+    It must be given all its targets in one table, which its record then shares. Without `keep_fills`, it gives only an
+    equity curve and no `Record`.
     """
-    rewards = np.empty(terms.shape[-1])
-    _sum_rewards(simulation.market, terms, rewards)
-    if simulation.variant.custom_reward:
-        is_finite = np.isfinite(rewards)
-        if not is_finite.all():
-            raise not_finite(simulation.variant, terms[:, :, is_finite.argmin()])
-    return rewards
-
-
-@compiled(_nrt=False)
-def _sum_rewards(market: Market, terms: Array, rewards: Array) -> None:
-    """Write the weighted sum of each step's reward components (`terms`) into `rewards`."""
-    sum_rewards(market, terms, 0, rewards.size, rewards)
+    return _EPISODE_TYPES[type(span)](span, keep_fills, is_lean=True, due=None)

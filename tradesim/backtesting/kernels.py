@@ -22,7 +22,7 @@ from tradesim.policies.network import act
 
 MAX_EQUITY = 1e290  # Past this, sums and products of money overflow a float.
 MAX_FILLS_PER_LEG = 4  # in one step: an overnight event, an order, a stop, and a margin call at the close
-PREFETCH_LEGS = 32  # symbols whose bars are asked for together
+PREFETCH_LEGS = 4  # A symbol's bars are asked for this many symbols before its turn.
 
 
 class Progress(NamedTuple):
@@ -41,7 +41,7 @@ class Buffers(NamedTuple):
     """The output arrays that a running backtest writes: equity, decisions, fills, financing and bookkeeping."""
 
     equity: Array
-    decisions: Array  # only the latest one, if fills are not kept
+    decisions: Array  # only the latest one, in a lean backtest
     fills: Array  # with spare rows at the end; empty if fills are not kept
     financing: Array  # empty if fills are not kept
     reward_terms: Array  # (planes, terms, steps − 1), as the step writes them
@@ -209,26 +209,24 @@ def _record_portfolio_leg(market: Market, result: LegResult, context: tuple[Buff
     # The engine counts a leg's cash from 0 in each step, and a record counts it from the account's starting cash.
     _record_leg(leg, symbol, step, event_step, buffers.leg_cash[symbol], market.rules[symbol].cash, buffers)
     buffers.leg_cash[symbol] += result.cash
-    if symbol % PREFETCH_LEGS == 0:
-        _prefetch_bars(market, first_time + step, symbol + 1)
+    _prefetch_bars(market, first_time + step, min(symbol + PREFETCH_LEGS, market.rules.size - 1))
 
 
 @rule
-def _prefetch_bars(market: Market, time_index: int, first_symbol: int) -> None:
-    """Ask the CPU for the bars of the next few symbols, at this time and the next.
+def _prefetch_bars(market: Market, time_index: int, symbol: int) -> None:
+    """Ask the CPU for a symbol's bars at this time and the next.
 
-    Each symbol's bars lie in a page of memory of their own. A CPU looks up several pages at once only if it is asked
-    for them together, and with thousands of symbols those look-ups would take longer than the trading.
+    Each symbol's bars lie in a page of memory of their own. With thousands of symbols, waiting for those pages would
+    take as long as the trading.
     """
-    for symbol in range(first_symbol, min(first_symbol + PREFETCH_LEGS, market.rules.size)):
-        row = market.rows[index(time_index), index(symbol)]
-        bar = market.bars.ctypes.data + row * market.bars.itemsize
-        prefetch(bar)
-        prefetch(bar + 2 * market.bars.itemsize - 1)
-        if market.volume.size > 1:
-            prefetch(market.volume.ctypes.data + (row - 1) * market.volume.itemsize)
-        if market.extras.size > 1:
-            prefetch(market.extras.ctypes.data + row * market.extras.itemsize)
+    row = market.rows[index(time_index), index(symbol)]
+    bar = market.bars.ctypes.data + row * market.bars.itemsize
+    prefetch(bar)
+    prefetch(bar + 2 * market.bars.itemsize - 1)
+    if market.volume.size > 1:
+        prefetch(market.volume.ctypes.data + (row - 1) * market.volume.itemsize)
+    if market.extras.size > 1:
+        prefetch(market.extras.ctypes.data + row * market.extras.itemsize)
 
 
 _advance_portfolio = make_advance(_record_portfolio_leg)

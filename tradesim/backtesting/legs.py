@@ -57,6 +57,11 @@ class LegRecord:
         return self.simulation.market.bars[self.rows.start : self.rows.stop]
 
     @property
+    def closes(self) -> np.ndarray:
+        """The close of each of `bars`."""
+        return self.simulation.closes[self.rows.start : self.rows.stop]
+
+    @property
     def name(self) -> str:
         """The name of the symbol that this leg trades."""
         return self.simulation.panel.symbols[self.symbol]
@@ -83,13 +88,18 @@ class LegRecord:
         return self._account.decisions
 
     @property
+    def has_financing(self) -> bool:
+        """Whether the account paid any borrowing or funding costs."""
+        return self._account.financing is not None
+
+    @property
     def financing(self) -> np.ndarray:
         """The borrowing and funding costs paid before and after each bar's order, with the shape (bars, 2)."""
         if self._account.financing is None:
             return np.zeros((len(self.rows), 2))
         return self._account.financing[self.steps, self._leg]
 
-    @property
+    @cached_property
     def held(self) -> np.ndarray:
         """The number of units held at each close, adjusted for splits and dividends."""
         return self._at_each_close(self.fills["held"])
@@ -131,17 +141,14 @@ class PortfolioLegRecord(LegRecord):
         super().__init__(simulation, span, account)
         self._own_fills = fills
         self._all_decisions = decisions
-        self._has_every_bar = len(self.rows) == len(account.equity)
-        if self._has_every_bar:
-            self.steps = slice(None)
 
     @cached_property
     def fills(self) -> np.ndarray:
         """The symbol's fills in time order. A fill made while the symbol had no bar is dated to its previous bar."""
-        if self._has_every_bar:
+        if isinstance(self.steps, slice):  # The symbol has a bar at every step.
             return self._own_fills
         fills = self._own_fills.copy()
-        fills["step"] = np.searchsorted(np.asarray(self.steps), fills["step"], "right") - 1
+        fills["step"] = np.searchsorted(self.steps, fills["step"], "right") - 1
         return fills
 
     @property
@@ -160,16 +167,19 @@ class PortfolioLegRecord(LegRecord):
         spent = bought * fills["price"] * self.rules["multiplier"] + fills["fee"]
         spent += fills["slippage"] * (fills["reason"] == Reason.ROLL)  # Any other fill has it in the price.
         paid = np.bincount(fills["step"], spent, len(self.rows))
-        if self._account.financing is not None:
+        if self.has_financing:
             paid = paid + self.financing.sum(axis=1)
         return self.rules["cash"] - paid.cumsum() + self._values()
 
     @property
     def decisions(self) -> np.ndarray:
         """The latest weight that the policy had asked for, at each close but the last. It is 0 before the first."""
-        asked = np.concatenate([[0.0], self._all_decisions[self._leg]])
-        latest = np.maximum.accumulate(np.arange(len(asked)) * ~np.isnan(asked))
-        return asked[latest[1:]][np.arange(len(asked))[self.steps][:-1]]
+        asked = self._all_decisions[self._leg].copy()
+        is_blank = np.isnan(asked)
+        if is_blank.any():
+            asked[is_blank] = 0.0
+            asked = asked[np.maximum.accumulate(np.arange(len(asked)) * ~is_blank)]
+        return asked if isinstance(self.steps, slice) else asked[self.steps[:-1]]
 
     @property
     def positions(self) -> np.ndarray:
@@ -187,4 +197,4 @@ class PortfolioLegRecord(LegRecord):
 
     def _values(self) -> np.ndarray:
         """Return what the position is worth at each close."""
-        return self.held * self.rules["multiplier"] * self.bars["close"]
+        return self.held * self.rules["multiplier"] * self.closes

@@ -34,6 +34,7 @@ class Record:
         *,
         totals: Totals | None = None,
         rewards: np.ndarray | Callable[[], np.ndarray] | None = None,
+        is_replayable: bool = False,
         ended: int = 0,
         shortfall: float = 0.0,
         unfilled_orders: int = 0,
@@ -49,6 +50,7 @@ class Record:
         # (steps − 1,) the target asked for at each close, or (steps − 1, symbols) in a portfolio, where NaN is none
         self.decisions = decisions
         self.financing = financing  # (steps, legs, 2) money paid before and after each bar's order; None if none was
+        self.is_replayable = is_replayable  # whether these decisions give this equity in this simulation
         self.ended = ended  # the step at which ruin or the drawdown limit ended trading, or 0
         self.shortfall = shortfall  # money that ruin left unpaid
         self.unfilled_orders = unfilled_orders  # orders of which nothing filled

@@ -1,12 +1,15 @@
 """The ways to run a backtest: with one strategy, with targets given in advance, or with several policies in turn."""
 
-import operator
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
+import numba
 import numpy as np
 
-from tradesim.backtesting.episode import Episode, new_episode
+from tradesim.backtesting.baselines import Baseline
+from tradesim.backtesting.episode import Episode, lean_episode, new_episode
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.compiler import threads
@@ -20,13 +23,37 @@ Turn = tuple[Period, Simulation, Sequence[Actor]]
 Answer = TypeVar("Answer")
 
 MIN_THREADED_DECISIONS = 200_000  # in one account. A shorter backtest spends most of its time in Python.
-MAX_THREADS = 4  # Each holds a few tables of times by symbols.
+MAX_RUNNING_JOBS = min(numba.config.NUMBA_NUM_THREADS, 4)  # Each holds a few tables of times by symbols.
+
+# Inside a job, this is the semaphore of which every running job holds one count.
+_job_slots: ContextVar[threading.Semaphore | None] = ContextVar("job_slots", default=None)
 
 
 def run_jobs(jobs: Sequence[Callable[[], Answer]], records: Sequence[Record]) -> list[Answer]:
-    """Return the answers of jobs that each backtest the bars of `records`, on several cores if those are many."""
-    is_large = records[0].decisions.size >= MIN_THREADED_DECISIONS
-    return threads.for_each(operator.call, jobs, MAX_THREADS if is_large else 1)
+    """Return the answers of jobs that each work on the bars of `records`, on several cores if those are many.
+
+    A job may call this too. It then lends its core to the inner jobs, so no more than `MAX_RUNNING_JOBS` ever run.
+    """
+    if records[0].decisions.size < MIN_THREADED_DECISIONS:
+        return [job() for job in jobs]
+    outer_slots = _job_slots.get()
+    slots = outer_slots or threading.Semaphore(MAX_RUNNING_JOBS)
+
+    def run(job: Callable[[], Answer]) -> Answer:
+        token = _job_slots.set(slots)
+        try:
+            with slots:
+                return job()
+        finally:
+            _job_slots.reset(token)
+
+    if outer_slots:
+        slots.release()
+    try:
+        return threads.for_each(run, jobs, MAX_RUNNING_JOBS)
+    finally:
+        if outer_slots:
+            slots.acquire()
 
 
 def run_backtest(simulation: Simulation, usable: dict[int, range], actor: Actor) -> list[Record]:
@@ -42,6 +69,11 @@ def run_actor(span: AccountSpan, actor: Actor) -> Record:
     return new_episode(span).run(actor).finish()
 
 
+def run_baseline(span: AccountSpan, name: str) -> Record:
+    """Backtest the named baseline on one account's bars, and return its equity and fills, without rewards."""
+    return lean_episode(span).run(Baseline(name)).finish()
+
+
 def follow(span: AccountSpan, decisions: np.ndarray) -> Record:
     """Backtest target positions given in advance on one account's bars, and return the record of equity and fills.
 
@@ -51,11 +83,12 @@ def follow(span: AccountSpan, decisions: np.ndarray) -> Record:
 
 
 def replay(record: Record, decisions: np.ndarray, simulation: Simulation | None = None) -> Record:
-    """Rerun the backtest in `record` with the target positions `decisions`, and return the new record.
+    """Rerun the backtest in `record` with the target positions `decisions`, and return a record without rewards.
 
     It covers the same bars. Pass `simulation` to trade them under other settings, such as higher fees.
     """
-    return follow(record.span.under(simulation or record.simulation), decisions)
+    span = record.span.under(simulation or record.simulation)
+    return lean_episode(span).follow(decisions).finish()
 
 
 def replay_equity(record: Record, decisions: np.ndarray, simulation: Simulation, excess: bool = False) -> np.ndarray:
@@ -63,7 +96,9 @@ def replay_equity(record: Record, decisions: np.ndarray, simulation: Simulation,
 
     With `excess`, what cash would have earned at the risk-free rate is taken out.
     """
-    episode = new_episode(record.span.under(simulation), keep_fills=False).follow(decisions)
+    if record.is_replayable and decisions is record.decisions and simulation is record.simulation:
+        return record.excess if excess else record.equity
+    episode = lean_episode(record.span.under(simulation), keep_fills=False).follow(decisions)
     return episode.excess if excess else episode.equity
 
 

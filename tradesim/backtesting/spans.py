@@ -155,7 +155,7 @@ class SymbolSpan(AccountSpan):
         return ()
 
     def closes(self) -> np.ndarray:
-        return self.simulation.market.bars["close"][self.rows.start : self.rows.stop, None]
+        return self.simulation.closes[self.rows.start : self.rows.stop, None]
 
     def due(self, elapsed: int = 0) -> np.ndarray:
         return np.broadcast_to(True, len(self.rows))
@@ -221,7 +221,7 @@ class PortfolioSpan(AccountSpan):
         return self.simulation.market.rows[self.rows.start : self.rows.stop]
 
     def closes(self) -> np.ndarray:
-        return self.simulation.market.bars["close"][self.latest_rows]
+        return self.simulation.closes.take(self.latest_rows.T).T  # It is quicker to read one symbol at a time.
 
     def due(self, elapsed: int = 0) -> np.ndarray:
         scheduled = self.simulation.market.calendar["scheduled"][self.rows.start : self.rows.stop]
@@ -235,13 +235,16 @@ class PortfolioSpan(AccountSpan):
 
     def leg_spans(self) -> Iterator[LegSpan]:
         time_indices = self.simulation.panel.calendar.time_indices
-        first_rows = self.latest_rows.view(np.uint32).min(axis=0)  # Without its sign, −1 is larger than any row.
+        first_rows = np.maximum(self.latest_rows[0], self.simulation.ready)  # One that lists later does so when ready.
         last_rows = self.latest_rows.max(axis=0)
         for symbol, (first, last) in enumerate(zip(first_rows.tolist(), last_rows.tolist(), strict=True)):
-            if last >= 0:
+            rows = range(first, last + 1)
+            if len(rows) == len(self.rows):  # It has a bar at every time.
+                yield LegSpan(symbol, symbol, rows, slice(None))
+            elif rows:
                 # The symbol's first bar may be from before the span begins.
                 steps = np.maximum(time_indices[first : last + 1] - self.rows.start, 0)
-                yield LegSpan(symbol, symbol, range(first, last + 1), steps)
+                yield LegSpan(symbol, symbol, rows, steps)
 
     def leg_records(self, account: AccountArrays) -> Iterator[LegRecord]:
         leg_count = self.leg_count

@@ -43,9 +43,9 @@ class SymbolTables:
     @property
     def closes(self) -> np.ndarray:
         """The unadjusted close of each bar."""
-        return self._leg.bars["close"] / self._leg.price_factors()
+        return self._leg.closes / self._leg.price_factors()
 
-    @cached_property
+    @property
     def positions(self) -> np.ndarray:
         """The target that is held at each close or, in a portfolio, the weight."""
         return self._leg.positions
@@ -61,21 +61,22 @@ class SymbolTables:
         The last bar has no decision and so no reward, and both are NaN there.
         """
         leg = self._leg
-        factors = leg.price_factors()[rows]
+        factors = leg.price_factors(np.arange(len(leg.rows))[rows])
         return {
             "timestamp": self.times[rows],
             "symbol": np.full(len(factors), leg.symbol),
             "equity": leg.equity[rows],
             "position": self.positions[rows],
             "units": leg.held[rows] * factors,
-            "close": leg.bars["close"][rows] / factors,
+            "close": leg.closes[rows] / factors,
             "reward": np.concatenate([leg.rewards_from(self._record.rewards), [np.nan]])[rows],
             "decision": np.concatenate([leg.decisions, [np.nan]])[rows],
         }
 
     def fills(self, rows: Rows = ALL_ROWS) -> Columns:
         """Return the time, reason, target, units, price, fee and slippage of these of the symbol's fills."""
-        fills = self._leg.fills[self._shown_fills][rows]
+        fills = self._leg.fills[self._shown_fills]
+        fills = fills[rows] if isinstance(rows, slice) else fills.take(rows)  # Indexing copies records slowly.
         factors = self._leg.price_factors(fills["step"])
         return {
             "timestamp": self.times[fills["step"]],
@@ -119,7 +120,8 @@ def table_parts(
             yield _table(records, waiting)
             waiting = []
             rows = 0
-        waiting.append(columns_of(symbol))
+        # Columns are copied out of the symbol's records at once, while those are still in the CPU's cache.
+        waiting.append({name: np.ascontiguousarray(values) for name, values in columns_of(symbol).items()})
         rows += len(waiting[-1]["symbol"])
     yield _table(records, waiting)
 
@@ -195,7 +197,7 @@ def _with_final_mark(leg: LegRecord) -> np.ndarray:
     mark = np.zeros(1, leg.fills.dtype)
     mark["step"] = len(leg.rows) - 1
     mark["boundary"] = leg.equity[-1]
-    mark["price"] = leg.bars["close"][-1]
+    mark["price"] = leg.closes[-1]
     as_bytes = np.dtype((np.void, mark.itemsize))  # NumPy joins records field by field, which is slow.
     return np.concatenate([leg.fills.view(as_bytes), mark.view(as_bytes)]).view(mark.dtype)
 
@@ -213,6 +215,8 @@ def _financing_between(leg: LegRecord, entries: np.ndarray, exits: np.ndarray) -
 
     Costs charged in a bar before its order fills belong to the trade that the order closes.
     """
+    if not leg.has_financing:
+        return np.zeros(len(entries))
     paid = leg.financing.ravel().cumsum().reshape(-1, 2)
     before_order, after_order = paid.T
     paid_at_exit = np.where(exits["reason"] == Reason.ORDER, before_order[exits["step"]], after_order[exits["step"]])

@@ -67,6 +67,7 @@ class Simulation:
     market: Market
     ready: list[int]  # for each symbol, the first row at which its features are warmed up
     universe: np.ndarray | None = None  # (times, symbols) bool, if the settings limit a portfolio to a universe
+    has_other_prices: bool = False  # whether it trades at other prices than the panel's
 
     def __post_init__(self) -> None:
         # Numba compiles separately for read-only and writable arrays, so every `Market` must pass through here.
@@ -163,6 +164,11 @@ class Simulation:
         leverage.
         """
         return packing.bar_table(self.panel) if self.settings.vol_target else self.market.bars
+
+    @cached_property
+    def closes(self) -> np.ndarray:
+        """Each bar's close. These lie side by side in the panel, so they are quicker to read there than in `market`."""
+        return self.market.bars["close"] if self.has_other_prices else self.panel.column("close")
 
     def new_ledger(self) -> np.ndarray:
         """Return the state array (ledger) of a new account, with its starting cash and no positions."""
@@ -268,7 +274,7 @@ class Simulation:
 
     def with_bars(self, bars: np.ndarray) -> Self:
         """Return a copy that trades at the prices in these `Bar` records, with its features unchanged."""
-        return self._with_arrays(bars=bars)
+        return replace(self._with_arrays(bars=bars), has_other_prices=True)
 
     def with_volume(self, volume: np.ndarray) -> Self:
         """Return a copy that measures market impact by these volumes, one for each bar."""

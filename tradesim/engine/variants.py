@@ -43,3 +43,9 @@ def variant_of(rules: np.ndarray, account_features: Sequence[str], settings: Mar
         fingerprint = 1 + int(reward_fn[-8:], 16)  # from its last 8 hex digits, and never 0
         return variant_class_for(reward_fn)(*options, fingerprint)
     return Variant(*options) if groups else BasicVariant(*options)
+
+
+def without_rewards(variant: Variant) -> Variant:
+    """Return compile options with the same trading rules, for a kernel that gives no reward and no observation."""
+    kind = Variant if variant.groups else BasicVariant
+    return kind(variant.groups, terms=0, features=0, portfolio=variant.portfolio)

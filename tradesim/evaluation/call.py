@@ -11,16 +11,18 @@ import numpy as np
 
 from tradesim.backtesting.baselines import BASELINES
 from tradesim.backtesting.record import Record
+from tradesim.backtesting.run import run_jobs
 from tradesim.engine.limit_settings import split_weights
 from tradesim.errors import format_list
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.provenance import Provenance
 from tradesim.evaluation.reporting import build_report
-from tradesim.evaluation.result import BacktestResult
+from tradesim.evaluation.result import BacktestResult, PortfolioResult
 from tradesim.market.panel import Source
 from tradesim.market.reading import describe_source
 from tradesim.policies.actor import Actor
 from tradesim.policies.policy import Policy
+from tradesim.report.contents import Report
 from tradesim.usercode import FINGERPRINT_DIGITS, Code
 
 QUICKLY_HASHED_TARGETS = 10_000
@@ -64,15 +66,16 @@ class BacktestCall:
             "backtest", self.source, simulation.panel, simulation.settings, name, policy_sha256, inherited, not quick
         ).measured_against(result.reference)
 
-    def report(self, result: BacktestResult) -> bytes:
-        """Return the result's report.html."""
-        from tradesim.report import render
-
+    def report(self, result: BacktestResult) -> Report:
+        """Return the contents of the result's report.html."""
+        comparison = Comparison([result])
+        if isinstance(result, PortfolioResult):  # Hashing its bars can go on beside its other backtests.
+            run_jobs([lambda: comparison.summary, lambda: result.provenance], result.records)
         provenance = result.provenance
         name = provenance.policy_name
-        report = build_report(Comparison([result]), name, f"Backtest of {name} on {provenance.bars_name}")
+        report = build_report(comparison, name, f"Backtest of {name} on {provenance.bars_name}")
         notices = provenance.without_folders(self.notices)
-        return render(replace(report, warnings=notices, provenance=provenance.groups()))
+        return replace(report, warnings=notices, provenance=provenance.groups())
 
 
 def _name_of_object(policy: Any) -> str:

@@ -11,13 +11,12 @@ import pandas as pd
 from tradesim.backtesting.baselines import Baseline, benchmark_name, is_available
 from tradesim.backtesting.metrics import MAX_LOG_GROWTH, additive_returns, log_growth, sharpe, simple_returns
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.run import replay, run_actor, run_jobs
+from tradesim.backtesting.run import replay, run_baseline, run_jobs
 from tradesim.engine.simulation import Simulation
 from tradesim.errors import InputError
 from tradesim.evaluation.result import BacktestResult, build_result, measure_rl_added
 from tradesim.evaluation.rl_added import with_rl_added
 from tradesim.market.periods import Period
-from tradesim.policies.actor import Actor
 from tradesim.validation.capacity import capacity_table
 from tradesim.validation.statistics import (
     MIN_BLOCKS,
@@ -91,6 +90,12 @@ def resampled_return(curves: Sequence[np.ndarray], fixed_size: bool, bootstrap: 
     compound), profits divided by the starting equity.
     """
     return interquartile_mean([bootstrap.means(additive_returns(curve, fixed_size)) for curve in curves])
+
+
+def _is_run_of(baseline: str, simulation: Simulation, record: Record) -> bool:
+    """Return whether the record is already the backtest of this baseline, under this simulation's settings."""
+    is_baseline = isinstance(record.actor, Baseline) and record.actor.name == baseline
+    return is_baseline and record.is_replayable and record.simulation.settings == simulation.settings
 
 
 class SeedGroup(Generic[Result]):
@@ -181,11 +186,11 @@ class Comparison:
         unhedged = without_stops.with_settings(settings.unhedged()) if settings.has_limits else without_stops
         jobs: dict[str, Callable[[], ResultSummary | None]] = {}
         for name in ("flat", benchmark_name(settings)):
-            jobs[name] = partial(self._run, Baseline(name), unhedged)
+            jobs[name] = partial(self._run, name, unhedged)
         for name in ACTIVE_BASELINES:
             if is_available(name, settings):
                 simulation = unhedged if name in LONG_BASELINES else without_stops
-                jobs[name] = partial(self._try_to_run, Baseline(name), simulation)
+                jobs[name] = partial(self._try_to_run, name, simulation)
         draws_per_seed = 0 if self.policy.is_constant else math.ceil(MIN_RANDOM_DRAWS / len(self.records))
         draws = [partial(self._shifted, records, draw) for draw, records in enumerate(self.records * draws_per_seed)]
         all_jobs: list[Callable[[], ResultSummary | None]] = [*jobs.values(), *draws]
@@ -219,23 +224,32 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """The verdict, the policy's and the baselines' metrics, and the stress tests, in a form that JSON can hold."""
         first_seed = self.policy.results[0].metrics
+        jobs: list[Callable[[], Any]] = [lambda: self.verdict, lambda: self.baselines, Stress(self.records).summary]
+        if self.simulation.settings.portfolio:
+            _ = self._forecast_result  # Two of the jobs read this, and would otherwise both compute it.
+            verdict, baselines, stress = run_jobs(jobs, self.records[0])
+        else:  # This verdict may call the user's function, which must stay on the user's thread.
+            verdict, baselines, stress = (job() for job in jobs)
+
         bootstrap = Bootstrap(first_seed["bars"] - 1)
-        return self.verdict | {
+        return verdict | {
             **{name: first_seed[name] for name in ("start", "end", "bars")},
             "metrics": self.policy.metrics(bootstrap),
-            "baselines": {name: group.metrics(bootstrap) for name, group in self.baselines.items()},
-            "stress": Stress(self.records).summary(),
+            "baselines": {name: group.metrics(bootstrap) for name, group in baselines.items()},
+            "stress": stress,
         }
 
-    def _run(self, actor: Actor, simulation: Simulation) -> ResultSummary:
-        """Backtest another strategy, `actor`, on the policy's bars, and return its equity curves and metrics."""
-        records = [run_actor(record.span.under(simulation), actor) for record in self.records[0]]
+    def _run(self, name: str, simulation: Simulation) -> ResultSummary:
+        """Backtest the named baseline on the policy's bars, and return its equity curves and metrics."""
+        records = self.records[0]
+        if not all(_is_run_of(name, simulation, record) for record in records):
+            records = [run_baseline(record.span.under(simulation), name) for record in records]
         return ResultSummary.of(build_result(records))
 
-    def _try_to_run(self, actor: Actor, simulation: Simulation) -> ResultSummary | None:
+    def _try_to_run(self, name: str, simulation: Simulation) -> ResultSummary | None:
         """Do as `_run` does, or return None if the equity overflows, which must not cost the policy its result."""
         try:
-            return self._run(actor, simulation)
+            return self._run(name, simulation)
         except InputError:
             return None
 

@@ -1,6 +1,6 @@
 """Makes the contents of a report from a policy's backtests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,13 @@ import pandas as pd
 
 from tradesim.backtesting.baselines import MOMENTUM_BARS, RELATIVE_MOMENTUM_BARS, TREND_BARS, benchmark_name
 from tradesim.backtesting.metrics import yearly_return
+from tradesim.backtesting.run import run_jobs
 from tradesim.backtesting.tables import symbol_tables
 from tradesim.evaluation import attribution
 from tradesim.evaluation.comparison import MATCHED_RANDOM, Comparison
 from tradesim.evaluation.exhibits import describe_money, exhibits, symbols_table, years_of
 from tradesim.evaluation.exposure import exposure_table, main_positions
-from tradesim.evaluation.result import shown_risk
+from tradesim.evaluation.result import BacktestResult, shown_risk
 from tradesim.market.intervals import show_length
 from tradesim.market.periods import Period, stamp
 from tradesim.market.reading.schema import UNNAMED_SYMBOL
@@ -47,22 +48,24 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
     Its equity chart shades any named `periods`, such as a walk-forward's folds. With several seeds, the positions and
     fills are those of the first.
     """
+    metrics = _metrics(comparison, name)
     results = comparison.policy.results
     first = results[0]
     is_portfolio = comparison.simulation.settings.portfolio
     baselines = {key: group for key, group in comparison.baselines.items() if key != name}
     seed_counts = {name: len(results)} | {key: len(group.results) for key, group in baselines.items()}
-    metrics = _metrics(comparison, name)
     symbols = symbols_table(results)
     ranking = list(symbols.index)
     risk = shown_risk(first)
     yearly = partial(yearly_return, bars_per_year=first.metrics["periods_per_year"])
+    jobs: list[Callable[[], Any]] = [partial(exhibits, comparison, symbols), partial(_holdings_tables, first, ranking)]
+    tables, holdings = run_jobs(jobs, first.records)
     return Report(
         title,
         _subtitle(comparison),
         comparison.summary,
         headlines=_headlines(comparison, metrics, name),
-        exhibits=exhibits(comparison, symbols),
+        exhibits=tables,
         name=name,
         metrics=metrics,
         descriptions=DESCRIPTIONS | (PORTFOLIO_DESCRIPTIONS if is_portfolio else {}),
@@ -78,12 +81,18 @@ def build_report(comparison: Comparison, name: str, title: str, periods: Sequenc
         symbols=symbol_tables(first.records),
         positions_are_weights=is_portfolio,
         ranking=ranking,
-        exposure=exposure_table(first) if len(ranking) > 1 else None,
         risk=None if risk is None else risk.by_time,
-        positions=main_positions(first, ranking) if len(ranking) > 1 else None,
         remarks=attribution.resemblance(comparison, name),
+        **holdings,
         **attribution.features_used(first.records),
     )
+
+
+def _holdings_tables(result: BacktestResult, ranking: list[str]) -> dict[str, pd.DataFrame]:
+    """Return the report's `exposure` and `positions` over time, or {} if there is only one symbol."""
+    if len(ranking) < 2:
+        return {}
+    return {"exposure": exposure_table(result), "positions": main_positions(result, ranking)}
 
 
 def _metrics(comparison: Comparison, name: str) -> dict[str, dict[str, Any]]:

@@ -1,8 +1,9 @@
 """What a backtest returns. Each table is built from its records when it is first asked for."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import run_actor
 from tradesim.backtesting.tables import SymbolTables, table_parts
+from tradesim.compiler import threads
 from tradesim.errors import InputError, notify
 from tradesim.evaluation import text
 from tradesim.evaluation.provenance import Provenance
@@ -30,6 +32,7 @@ from tradesim.validation.verdict import assess
 
 if TYPE_CHECKING:
     from tradesim.evaluation.call import BacktestCall
+    from tradesim.report.contents import Report
 
 FORMAT_VERSION = 1
 ROWS_PER_PART = 2**18  # A larger table is written in parts, and never held whole.
@@ -170,9 +173,10 @@ class BacktestResult:
         """
         folder = Path(folder).expanduser()
         check_not_a_run(folder)
+        report = self.call.report(self)
         actor = self.records[0].actor
         facts = BacktestFacts(self.provenance, self.assessment, actor.seen if actor else (), self.call.notices)
-        write_result(self, folder, self.call.report(self), facts)
+        write_result(self, folder, report, facts)
 
     @property
     def _earns_interest(self) -> bool:
@@ -187,13 +191,15 @@ class BacktestResult:
         """Yield the rows of `history` in parts of whole symbols, which all have the same columns."""
         excess = {EXCESS: self.excess_equity} if self._earns_interest else {}
         own_excess = dict.fromkeys(excess, np.nan) if self._has_total else excess
+        columns: list[str] = []
         for part in table_parts(self.records, SymbolTables.history, rows_per_part):
+            columns = [*part.columns, *excess]
             yield part.assign(**own_excess) if own_excess else part
         if self._has_total:
             total = self.equity.reset_index().assign(
                 symbol=self._total_name(), reward=np.r_[self.rewards, np.nan], **excess
             )
-            yield total.reindex(columns=[*part.columns, *excess])
+            yield total.reindex(columns=columns)
 
     def _tracking_metrics(self) -> dict[str, Any]:
         """Return the tracking error and the information ratio, or {} if there is no benchmark."""
@@ -290,12 +296,13 @@ def build_result(records: Sequence[Record], reference: Reference | None = None) 
 
 
 def write_result(
-    result: BacktestResult, folder: Path, report: bytes | None = None, facts: BacktestFacts | None = None
+    result: BacktestResult, folder: Path, report: "Report | None" = None, facts: BacktestFacts | None = None
 ) -> None:
     """Write a result's tables and metrics into a folder, with its report and its provenance.json if they are given.
 
     An earlier backtest there, with its report, is replaced only once all of this one is written.
     """
+    _ = result.rewards  # The page and the history both read these, and they can be computed only once.
     tables: list[Iterable[pd.DataFrame]] = [
         result._history_parts(ROWS_PER_PART),
         [result.trades],
@@ -307,12 +314,22 @@ def write_result(
     # The metrics come first, as they mark the folder as a backtest's.
     with together(folder, SAVED_FILES) as (metrics_path, *table_paths, facts_path, report_path):
         metrics_path.write_bytes(as_json(result.metrics))
-        for parts, path in zip(tables, table_paths, strict=False):
-            parts_to_parquet(parts, path, {"format_version": FORMAT_VERSION})
         if facts is not None:
             facts_path.write_bytes(as_json(facts.plain()))
-        if report is not None:
-            report_path.write_bytes(report)
+        jobs = [] if report is None else [partial(_write_page, report, report_path)]
+        jobs += [partial(_write_table, parts, path) for parts, path in zip(tables, table_paths, strict=False)]
+        is_large = sum(record.decisions.size for record in result.records) > ROWS_PER_PART
+        threads.for_each(operator.call, jobs, max_threads=None if is_large else 1)
+
+
+def _write_table(parts: Iterable[pd.DataFrame], path: Path) -> None:
+    parts_to_parquet(parts, path, {"format_version": FORMAT_VERSION})
+
+
+def _write_page(report: "Report", path: Path) -> None:
+    from tradesim.report import render
+
+    path.write_bytes(render(report))
 
 
 def check_not_a_run(folder: Path) -> None:

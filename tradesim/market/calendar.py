@@ -83,8 +83,10 @@ class Calendar(NamedTuple):
 
     def by_row(self, panel: "Panel", table: np.ndarray) -> np.ndarray:
         """Unpivot a (times, symbols) table into a value for each row of the panel."""
-        symbols = zip(table.T, panel.slices(), strict=True)
-        return np.concatenate([line[self.time_indices[rows]] for line, rows in symbols])
+        values = np.empty(len(panel), table.dtype)
+        for line, rows in zip(table.T, panel.slices(), strict=True):
+            values[rows] = line[self.time_indices[rows]]
+        return values
 
     def latest_rows(self, panel: "Panel", first_rows: list[int], patience: float) -> np.ndarray:
         """Return a (times, symbols) table of each symbol's latest panel row, or −1 at times when it is not tradable.

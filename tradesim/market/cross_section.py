@@ -17,8 +17,12 @@ def cross_sectional_ranks(panel: Panel, values: np.ndarray) -> np.ndarray:
 def cross_sectional_deviations(panel: Panel, values: np.ndarray) -> np.ndarray:
     """Return each row's value less the mean over the symbols at its time. A row that is NaN is left out, and gets 0."""
     table = panel.calendar.table(panel, values)
-    means = np.nansum(table, axis=1, keepdims=True) / _count_known(table)
-    return np.nan_to_num(panel.calendar.by_row(panel, table - means), copy=False)
+    counts = _count_known(table)
+    is_missing = np.isnan(table)
+    table[is_missing] = 0
+    table -= table.sum(axis=1, keepdims=True) / counts
+    table[is_missing] = 0
+    return np.nan_to_num(panel.calendar.by_row(panel, table), copy=False)
 
 
 def _count_known(table: np.ndarray) -> np.ndarray:

@@ -36,6 +36,12 @@ MAX_OFF_GRID_SHARE = 0.02  # of the bars, that may lie off their symbols' common
 BAR_LENGTH_SAMPLE = 1000  # the first bars of each symbol, from which the bar length is measured
 
 
+def _as_floats(column: pd.Series) -> np.ndarray:
+    """Return a column as a contiguous float64 array. One that is that already is not searched for missing values."""
+    values = column.to_numpy() if column.dtype == np.float64 else column.to_numpy(np.float64, na_value=np.nan)
+    return np.ascontiguousarray(values)
+
+
 class Panel:
     """Clean bars of one or more symbols, with adjusted prices. Each symbol's rows lie together, oldest first."""
 
@@ -82,7 +88,7 @@ class Panel:
 
     def column(self, name: str) -> np.ndarray:
         """Return a column as a read-only float64 array, so that kernels see one type whatever pandas stores."""
-        values = np.ascontiguousarray(self.frame[name].to_numpy(dtype=np.float64, na_value=np.nan)).view()
+        values = _as_floats(self.frame[name]).view()
         values.flags.writeable = False
         return values
 
@@ -129,8 +135,13 @@ class Panel:
     @property
     def days(self) -> np.ndarray:
         """The local trading date of each daily or longer bar, in days since 1970."""
-        symbols = zip(self.slices(), self.zones, strict=True)
-        return np.concatenate([trading_days(self.times[rows], zone) for rows, zone in symbols])
+        days = np.empty(len(self), np.int64)
+        rows_before, zone_before = slice(0), None
+        for rows, zone in zip(self.slices(), self.zones, strict=True):
+            is_alike = zone == zone_before and np.array_equal(self.times[rows], self.times[rows_before])  # Most are.
+            days[rows] = days[rows_before] if is_alike else trading_days(self.times[rows], zone)
+            rows_before, zone_before = rows, zone
+        return days
 
     @cached_property
     def calendar(self) -> Calendar:
@@ -205,5 +216,5 @@ class Panel:
         for name, column in self.as_read.items():
             if name not in left_out and column.dtype != "category":
                 digest.update(str(name).encode())
-                digest.update(np.ascontiguousarray(column.to_numpy(np.float64, na_value=np.nan)).data)
+                digest.update(_as_floats(column).data)
         return digest.hexdigest()

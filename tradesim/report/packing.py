@@ -43,5 +43,9 @@ class Packer:
         The first byte of every number comes first, then the second, and so on. Neighbouring numbers share their leading
         bytes, so this order compresses much better.
         """
-        planes = np.concatenate(self._arrays).view(np.uint8).reshape(-1, 8).T
-        return base64.b64encode(zlib.compress(planes.tobytes(), COMPRESSION_LEVEL)).decode()
+        compressor = zlib.compressobj(COMPRESSION_LEVEL)
+        pieces = []
+        for byte in range(8):
+            plane = np.concatenate([array.view(np.uint8)[byte::8] for array in self._arrays])
+            pieces.append(compressor.compress(plane.data))
+        return base64.b64encode(b"".join([*pieces, compressor.flush()])).decode()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.combined import CombinedAccounts
-from tradesim.backtesting.episode import new_episode
+from tradesim.backtesting.episode import lean_episode
 from tradesim.backtesting.metrics import curve_metrics, periods_per_year
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import run_jobs
@@ -158,7 +158,7 @@ def _replay(records: Sequence[Record], simulation: Simulation) -> dict[str, floa
     cut_orders = 0
     for record in records:
         decisions = record.decisions if scale == 1 else scale * record.decisions
-        episode = new_episode(record.span.under(simulation), keep_fills=False).follow(decisions)
+        episode = lean_episode(record.span.under(simulation), keep_fills=False).follow(decisions)
         equities.append(episode.equity)
         excesses.append(episode.excess)
         cut_orders += episode.incomplete_orders

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tradesim.backtesting.baselines import Baseline, benchmark_name
+from tradesim.backtesting.baselines import benchmark_name
 from tradesim.backtesting.combined import CombinedAccounts
 from tradesim.backtesting.legs import LegRecord
 from tradesim.backtesting.metrics import (
@@ -20,7 +20,7 @@ from tradesim.backtesting.metrics import (
     yearly_return,
 )
 from tradesim.backtesting.record import Record
-from tradesim.backtesting.run import replay, run_actor
+from tradesim.backtesting.run import replay, run_baseline
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
 from tradesim.validation.reference.reference import AlphaModel, Reference
@@ -309,5 +309,5 @@ def _benchmark_records(records: Sequence[Record]) -> list[Record]:
 
     simulation = simulation.with_settings(MarketSettings.parse(plain))
     if settings.portfolio:
-        return [run_actor(records[0].span.under(simulation), Baseline(benchmark_name(settings)))]
+        return [run_baseline(records[0].span.under(simulation), benchmark_name(settings))]
     return [replay(record, np.ones(len(record.rows)), simulation) for record in records]

@@ -50,6 +50,8 @@ def with_costs(simulation: Simulation, multiple: float) -> Simulation:
 
     Funding is left as it is, since it is as often income as a cost.
     """
+    if multiple == 1:
+        return simulation
 
     def scaled(cost: float) -> float:
         is_rebate = cost < 0

@@ -62,10 +62,11 @@ def _average_holdings(record: Record, scales: np.ndarray | None = None) -> Itera
         units_per_target = _units_per_target(record, holding)
         if scales is not None:
             units_per_target *= scales[holding.steps]
-        counted = (units_per_target > 0) & _can_be_held(record.simulation, holding)
-        if counted.any():
-            average_target = np.mean(holding.units[counted] / units_per_target[counted])
-            yield holding._replace(units=average_target * units_per_target)
+        is_counted = (units_per_target > 0) & _can_be_held(record.simulation, holding)
+        counted = slice(None) if is_counted.all() else is_counted
+        targets = holding.units[counted] / units_per_target[counted]
+        if len(targets):
+            yield holding._replace(units=targets.sum() / len(targets) * units_per_target)
 
 
 def _volatility_scales(record: Record) -> np.ndarray:
@@ -74,7 +75,7 @@ def _volatility_scales(record: Record) -> np.ndarray:
     settings = simulation.settings
     values = np.full(record.holdings.shape, np.nan)
     for holding in _average_holdings(record):
-        values[holding.steps, holding.symbol] = holding.units * simulation.market.bars["close"][holding.rows]
+        values[holding.steps, holding.symbol] = holding.units * simulation.closes[holding.rows]
     values /= np.where(record.equity > 0, record.equity, np.inf)[:, None]
     # A symbol that has no bar at some time keeps its last weight.
     weights = pd.DataFrame(values).ffill().fillna(0).to_numpy() * simulation.members[record.rows]
@@ -108,10 +109,10 @@ def _units_per_target(record: Record, holding: Holding) -> np.ndarray:
     if settings.vol_target:
         value = value * np.minimum(simulation.market.extras["leverage"][holding.rows], settings.leverage_cap)
         if settings.portfolio:
-            value /= simulation.market.calendar["listed"][record.rows.start :][holding.steps]
+            value /= simulation.market.calendar["listed"][record.rows.start : record.rows.stop][holding.steps]
     if simulation.member_rows is not None:  # Joining or leaving the universe is not the policy's timing.
         value = value * simulation.member_rows[holding.rows]
-    close = simulation.market.bars["close"][holding.rows]
+    close = simulation.closes[holding.rows]
     return np.divide(value, close, out=np.zeros(len(close)), where=close > 0)
 
 
@@ -129,20 +130,21 @@ def _gains_per_unit(simulation: Simulation, holding: Holding, is_long: bool) -> 
     With `is_long`, any interest forgone on the cash spent to buy the unit is subtracted too.
     """
     market = simulation.market
-    bars = market.bars[holding.rows]
     rules = market.rules[holding.symbol]
-    gains = np.zeros(len(bars))
-    gains[1:] = bars["close"][1:] - bars["close"][:-1]
+    close = simulation.closes[holding.rows]
+    gains = np.zeros(len(close))
+    gains[1:] = close[1:] - close[:-1]
     if not int(rules["groups"]) & Group.EXTRAS:
         return gains
 
+    open_ = market.bars["open"][holding.rows]
     extras = market.extras[holding.rows]
-    gains -= extras["funding_rate"] * np.abs(bars["open"])
+    gains -= extras["funding_rate"] * np.abs(open_)
     if is_long and rules.funded:
-        gains[1:] -= extras["interest"][1:] * bars["close"][:-1]
+        gains[1:] -= extras["interest"][1:] * close[:-1]
     if simulation.settings.flat_overnight:
         begins_session = extras["events"] & Event.NEW_SESSION != 0
-        gains[begins_session] = (bars["close"] - bars["open"])[begins_session]
+        gains[begins_session] = (close - open_)[begins_session]
         gains[simulation.panel.sessions(simulation.settings).outside[holding.rows]] = 0
     gains[0] = 0
     return gains

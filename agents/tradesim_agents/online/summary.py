@@ -13,7 +13,7 @@ from tradesim.errors import InputError, collecting_notices, notify
 from tradesim.evaluation import Comparison, Provenance, build_report, build_result, record_try, write_result
 from tradesim.market import STDIN, Panel, Period, Source, describe_source, stamps
 from tradesim.policies import Policy
-from tradesim.report import Chapter, Exhibit, Report, render
+from tradesim.report import Chapter, Exhibit, Report
 from tradesim.strategies import command_line_name
 from tradesim.validation import Reference
 from tradesim_agents.online import journal
@@ -58,7 +58,7 @@ def summarise(runner: Runner, bars: Source, out: Path | None, notices: list[str]
         descriptions = {**report.descriptions, "book": "The paper account, under whichever policies held it."}
         shared = provenance.without_folders(notices)
         report = replace(report, warnings=shared, provenance=provenance.groups(), descriptions=descriptions)
-        write_result(result, out, render(_with_timeline(report, registry, result.equity.index[0])))
+        write_result(result, out, _with_timeline(report, registry, result.equity.index[0]))
     return result.metrics | comparison.verdict | deployment
 
 

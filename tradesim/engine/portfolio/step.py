@@ -160,7 +160,7 @@ def _move_leg(
         leg = new_leg(symbol, row - 1, pending_weight, leg.position)  # so that it is priced in its latest bar
         if market.rows[time_index + 1, symbol] < 0 and leg.position.units != 0.0:
             cash, leg = close_position(variant, market, leg, cash, exit_order(Reason.DELISTED, market.bars[row].close))
-    return _score_and_store(market, leg, cash, value_before, pending_weight, opening.equity, False, ledger)
+    return _score_and_store(variant, market, leg, cash, value_before, pending_weight, opening.equity, False, ledger)
 
 
 @rule
@@ -251,11 +251,12 @@ def _finish_leg(
             # As for any other exit in this bar, its close does not count toward the segment's age.
             leg = with_position(leg, with_segment(position, position.start_equity, position.bars_held - has_new_bar))
             cash, leg = close_position(variant, market, leg, cash, exit_order(liquidation, market.bars[row].close))
-    return _score_and_store(market, leg, cash, value_before, pending_weight, equity, is_last, ledger)
+    return _score_and_store(variant, market, leg, cash, value_before, pending_weight, equity, is_last, ledger)
 
 
 @rule
 def _score_and_store(
+    variant: Variant,
     market: Market,
     leg: Leg,
     cash: float,
@@ -271,12 +272,17 @@ def _score_and_store(
     `pending_weight` is the target weight of any order that has yet to fill. `equity` is the account's, from which a
     newly opened trade's return is measured. `is_last` means that the episode ends, so the open trade is scored too.
     """
+    value = value_at_close(market, leg, leg.row + 1)
+    profit = cash + value - value_before
+    if not variant.terms:  # Only rewards and observations read the open trade, so none is tracked.
+        store_leg(with_segment(leg.position, 0.0, 0.0), LegState(0.0, pending_weight), ledger, leg.symbol)
+        return LegResult(leg, cash, value, profit, 0.0)
+
     old_segment_cash = load_leg_state(ledger, leg.symbol).segment_cash
     segment_cash = old_segment_cash
     if leg.trade.fill.reason == Reason.ORDER:
         segment_cash = equity - leg.trade.closing_cost - leg.trade.boundary
     segment_cash += cash
-    value = value_at_close(market, leg, leg.row + 1)
     vol = market.bars[leg.row].vol
     raw, score = score_ended_segments(leg, old_segment_cash, segment_cash + value, vol, is_last, rules_of(market, leg))
 
@@ -285,7 +291,7 @@ def _score_and_store(
     else:
         store_leg(leg.position, LegState(segment_cash, pending_weight), ledger, leg.symbol)
     score += squash(raw, V6_BOUND) if raw != 0.0 else 0.0
-    return LegResult(leg, cash, value, cash + value - value_before, score)
+    return LegResult(leg, cash, value, profit, score)
 
 
 @rule

@@ -74,7 +74,8 @@ def by_bar(leg: LegRecord, steps: np.ndarray, amounts: np.ndarray) -> np.ndarray
 def forced_exits(leg: LegRecord) -> np.ndarray:
     """Return the fills that the policy did not order, such as stops."""
     fills = leg.fills
-    return fills[(fills["reason"] > Reason.RESIZE) & (fills["units"] != 0)]
+    exits = fills.compress(fills["reason"] > Reason.RESIZE.value)
+    return exits.compress(exits["units"] != 0)
 
 
 def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -87,7 +88,7 @@ def relative_change(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 def moves_into(prices: np.ndarray) -> np.ndarray:
     """Return each price's relative change from the previous one. The first is 0."""
-    return np.r_[0.0, relative_change(prices[:-1], prices[1:])]
+    return np.concatenate([[0.0], relative_change(prices[:-1], prices[1:])])
 
 
 def symbol_names(backtests: Backtests, symbols: list[int]) -> str:

@@ -45,17 +45,22 @@ def stale_prices(backtests: Backtests) -> Artefact | None:
 
 def _stale_orders(leg: LegRecord) -> tuple[np.ndarray, np.ndarray]:
     """Return the orders that filled at a stale price, and the indices of the bars whose price is not stale."""
+    close = leg.closes
+    is_stale = _is_idle(leg)
+    is_stale[1:] |= close[1:] == close[:-1]
+    if not is_stale.any():
+        return leg.fills[:0], np.arange(len(close))
     orders = leg.orders
     steps = orders["step"]
-    bars = leg.bars
-    is_stale = np.r_[False, np.diff(bars["close"]) == 0] | _is_idle(leg)
-    opens_at_stale_close = is_stale[steps - 1] & (bars["open"][steps] == bars["close"][steps - 1])
-    return orders[is_stale[steps] | opens_at_stale_close], np.flatnonzero(~is_stale)
+    opens_at_stale_close = is_stale[steps - 1] & (leg.bars["open"][steps] == close[steps - 1])
+    return orders.compress(is_stale[steps] | opens_at_stale_close), np.flatnonzero(~is_stale)
 
 
 def _is_idle(leg: LegRecord) -> np.ndarray:
     """Return whether each bar is in a short run without volume, in a symbol that usually has some."""
     has_volume = leg.simulation.panel.column("volume")[leg.rows.start : leg.rows.stop] > 0
+    if has_volume.all():
+        return ~has_volume
     runs = has_volume.cumsum()
     return ~has_volume & (runs > 0) & (np.bincount(runs)[runs] <= MAX_IDLE_BARS)
 

@@ -5,6 +5,7 @@ bars all make the next return predictable from the last few. One test covers all
 identified only to suggest a fix.
 """
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
@@ -127,7 +128,7 @@ def _market_moves(backtests: Backtests, moves: np.ndarray) -> tuple[np.ndarray, 
     panel = backtests.simulation.panel
     if len(panel.symbols) == 1:
         return moves, np.arange(len(panel))
-    _, times = np.unique(panel.aligned_times, return_inverse=True)
+    times, _ = pd.factorize(panel.aligned_times, sort=True)
     return np.bincount(times, moves) / np.bincount(times), times
 
 
@@ -248,10 +249,10 @@ def _symbols_with_false_opens(backtests: Backtests) -> list[int]:
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:
     """Return the correlation, moved three standard errors toward 0. It is 0 if either series is constant."""
-    one = one - one.mean()
-    other = other - other.mean()
-    value = (one @ other) / (np.linalg.norm(one) * np.linalg.norm(other) or 1)
-    return float(np.sign(value) * max(abs(value) - 3 / np.sqrt(len(one)), 0))
+    one = one - one.sum() / len(one)
+    other = other - other.sum() / len(other)
+    value = float(one @ other) / (math.sqrt(one @ one) * math.sqrt(other @ other) or 1)
+    return math.copysign(max(abs(value) - 3 / math.sqrt(len(one)), 0), value)
 
 
 def _naming(backtests: Backtests, symbols: list[int]) -> str:

@@ -81,7 +81,10 @@ def _in_schedule(backtests: Backtests, name: str, subject: str) -> list[Artefact
 
     Without look-ahead, the share of profit lost should be about one minus the targets' autocorrelation at that delay.
     """
-    decisions = pd.DataFrame(backtests.records[0].decisions).ffill().fillna(0).to_numpy()
+    decisions = backtests.records[0].decisions
+    decisions = decisions.reshape(len(decisions), -1)
+    if np.isnan(decisions).any():
+        decisions = pd.DataFrame(decisions).ffill().fillna(0).to_numpy()
     period = period_of(np.flatnonzero((decisions[1:] != decisions[:-1]).any(axis=1)))
     if not period:
         return []

@@ -56,4 +56,5 @@ def _read_parquet(source: pa.NativeFile, name: str) -> pa.Table:
     limits.check_size(name, metadata.num_rows, metadata.num_columns)
     # Read as a dictionary, a symbol that is repeated on millions of rows takes a few bytes in each.
     symbol_columns = [column for column in metadata.schema.names if matches_role(column, "symbol")]
-    return parquet.ParquetFile(source, metadata=metadata, read_dictionary=symbol_columns).read()
+    # Buffering would hold a second copy of the whole file, which pays only for one on a network.
+    return parquet.ParquetFile(source, metadata=metadata, read_dictionary=symbol_columns, pre_buffer=False).read()
