@@ -51,9 +51,14 @@ def test_cagr_does_not_depend_on_the_row_count(rows):
     assert (metrics["cagr"], metrics["total_return"]) == pytest.approx((0.1, 0.21))
 
 
-@pytest.mark.parametrize(("days", "expected"), [(6, None), (7, 1.01 ** (365.25 / 7) - 1)])
-def test_a_yearly_return_needs_a_week_of_bars(days, expected):
-    assert metrics_of(np.linspace(100, 101, days + 1))["cagr"] == pytest.approx(expected)
+@pytest.mark.parametrize(("hours", "expected"), [(22, None), (24, 1.01**365.25 - 1)])
+def test_a_yearly_return_needs_a_day_of_bars(hours, expected):
+    times = pd.date_range("2020-01-01", periods=hours + 1, freq="h", tz="UTC")
+    assert metrics_of(np.linspace(100, 101, hours + 1), times)["cagr"] == pytest.approx(expected)
+
+
+def test_a_huge_yearly_return_is_printed_as_a_bound():
+    assert "over +1,000,000%" in str(trade(bars_of(100, 100, 150), "buy-and-hold", positions=(0, 90)))
 
 
 @pytest.mark.slow
@@ -89,7 +94,7 @@ def test_turnover_exposure_and_costs():
 
 def test_time_after_ruin_does_not_flatter_the_sharpe():
     short, long = (
-        trade(bars_of(100, 100, 101, *[50] * after), "buy-and-hold", positions=(0, 500)).metrics for after in (1, 5)
+        trade(bars_of(100, 100, 101, *[50] * after), "buy-and-hold", positions=(0, 500)).metrics for after in (1, 4)
     )
     assert (long["total_return"], long["cagr"], long["max_drawdown"]) == (-1, -1, -1)
     assert long["sharpe"] == pytest.approx(short["sharpe"])

@@ -10,7 +10,7 @@ from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
 RUIN_FLOOR = 1e-6  # the share of its equity that a ruined account is taken to keep, so that its log return is finite
 MAX_LOG_GROWTH = 700  # The exponential of much more overflows a float.
 MAX_PLAIN_RETURN = 1e4  # A larger return is written only as being beyond this.
-MIN_YEARS = 6.5 * DAY_NS / YEAR_NS  # Under about a week, a return says nothing as a yearly rate, and none is given.
+MIN_YEARS = 0.95 * DAY_NS / YEAR_NS  # Under about a day, a return says nothing as a yearly rate, and none is given.
 MIN_DEVIATION = 1e-14  # A steady return has a smaller one, which is only rounding error.
 MIN_BARS_PER_CYCLE = 1.5  # Bars are counted over whole weeks or days only if one of those holds more than this many.
 
@@ -81,7 +81,7 @@ def sortino(returns: np.ndarray) -> float | None:
 def cagr(growth: float, years: float) -> float | None:
     """Return the compound annual growth rate, as a fraction, of equity that is multiplied by `growth` over `years`.
 
-    Return None if the time is shorter than a week, or if the rate is too large for a float.
+    Return None if the time is shorter than a day, or if the rate is too large for a float.
     """
     if years < MIN_YEARS:
         return None
@@ -101,7 +101,7 @@ def yearly_return(bps: float, bars_per_year: float, fixed_size: bool = False) ->
 
 
 def has_yearly_return(bars: float, bars_per_year: float) -> bool:
-    """Return whether this many bars last long enough, about a week, for their return to be given as a yearly rate."""
+    """Return whether this many bars last long enough, about a day, for their return to be given as a yearly rate."""
     return bars / bars_per_year >= MIN_YEARS
 
 

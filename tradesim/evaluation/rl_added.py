@@ -53,7 +53,7 @@ class RlAdded(NamedTuple):
 
     sharpe: Gain  # in the yearly Sharpe ratio
     yearly_return: Gain  # as a fraction
-    is_yearly: bool = True  # Under a week of bars, `yearly_return` is the gain over those bars, and not over a year.
+    is_yearly: bool = True  # Under a day of bars, `yearly_return` is the gain over those bars, and not over a year.
 
     @classmethod
     def measure(

@@ -22,7 +22,7 @@ class TrialScore(NamedTuple):
     """How one trial did on the scoring bars, net of costs and of the risk-free rate."""
 
     return_bps: float  # mean log return a bar
-    yearly_return: float | None  # the same, compounded over a year; None for under a week of bars
+    yearly_return: float | None  # the same, compounded over a year; None for under a day of bars
     sharpe: float | None  # annualised; None if it stayed flat
 
 

@@ -39,9 +39,8 @@ CONFLICTS = {
     "left_flat": "max_net or max_beta left nothing to hold",
 }
 MAX_LEGS = 20  # rows in the table of a portfolio's symbols
-# Larger figures are written with an exponent. A few good days come to a huge return when compounded over a year.
-MAX_PLAIN_FIGURE = 1e10
-MAX_PLAIN_RETURN = 1e4
+MAX_PLAIN_FIGURE = 1e10  # A larger figure is written with an exponent.
+MAX_PLAIN_RETURN = 1e4  # A few good days come to more than this when they are compounded over a year.
 
 
 def printable(text: str) -> str:
@@ -50,13 +49,15 @@ def printable(text: str) -> str:
 
 
 def figure(value: float | None, style: str) -> str:
-    """Format a number by a format spec such as ".1%". None becomes "n/a", and a huge number gets an exponent."""
+    """Format a number by a format spec such as ".1%". None becomes "n/a", and a huge number is shortened."""
     if value is None:
         return "n/a"
     is_percent = style.endswith("%")
     if abs(value) < (MAX_PLAIN_RETURN if is_percent else MAX_PLAIN_FIGURE):
         return format(value, style)
-    return f"{100 * value:+.3g}%" if is_percent else f"{value:.3g}"
+    if is_percent:
+        return f"over +{MAX_PLAIN_RETURN:,.0%}" if value > 0 else f"under -{MAX_PLAIN_RETURN:,.0%}"
+    return f"{value:.3g}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -198,13 +198,15 @@ def show_time(time: pd.Timestamp, clock: tzinfo) -> str:
 
 
 def figure(value: Any, style: str) -> str:
-    """Format a number for a table. A large one loses its decimals and a huge one gets an exponent, to stay narrow."""
+    """Format a number for a table. A large one loses its decimals and a huge one is shortened, to stay narrow."""
     if pd.isna(value):
         return "n/a"
     is_percent = style.endswith("%")
     size = abs(100 * value) if is_percent else abs(value)
-    if size >= (1e9 if is_percent else 1e11):
-        return f"{math.copysign(size, value):.2e}" + ("%" if is_percent else "")
+    if is_percent and size >= 1e6:  # as a few good days come to, when they are compounded over a year
+        return "over +1,000,000%" if value > 0 else "under -1,000,000%"
+    if size >= 1e11:
+        return f"{value:.2e}"
     if size >= 1000:
         style = re.sub(r"\.\d(?=[f%])", ".0", style)
     return format(value, style)

@@ -33,7 +33,7 @@ ROUNDING_BPS = 1e-8  # A mean return this small is only rounding error.
 MIN_TIMING_SHARE = 0.05  # of the net return. A fixed mix can earn less than this just by drifting between rebalances.
 
 # A test's result holds the mean `bps` a bar, its 95% `interval_bps`, a `p_value` and its `z_score`.
-# `yearly` and `yearly_interval` give the first two for a year, as fractions. They are None for under a week of bars.
+# `yearly` and `yearly_interval` give the first two for a year, as fractions. They are None for under a day of bars.
 Test = dict[str, Any]
 Money = Callable[[LegRecord], np.ndarray]  # gives an amount of money for each of one symbol's bars
 
