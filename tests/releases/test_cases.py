@@ -19,8 +19,10 @@ REWORDED = {"registry: change": {"reason"}}
 EDGE = {"verdict"}  # 0.1.0 ruled out no artefact, and 0.2.0 had none of the general tests
 INTERVALS = {"interval_bps", "return_interval", "sharpe_interval"}
 PROBABILITY = {"probabilistic_sharpe"}  # It took the bars for independent.
+YEARLY = {"cagr"}  # It compounded a few hours into a year.
 CORRECTED = {
     "0.1.0": {
+        "online: frozen": YEARLY,
         "finished: walk-forward": EDGE,
         "stopped-sweep": INTERVALS | PROBABILITY,
         "stopped-walk-forward": INTERVALS | PROBABILITY,
