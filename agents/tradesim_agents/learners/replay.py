@@ -59,7 +59,7 @@ class ReplayBuffer:
         A later transition is marked as not valid if it has not been added yet. The next call overwrites the first copy.
         """
         # Fresh memory for each batch would have to be paged in, which takes longer than the copying.
-        if len(rows) != len(self._fetched):
+        if rows.shape != self._fetched.shape[:1]:
             self._fetched = self.table.new_empty(len(rows), self.table.shape[1])
             self._fetched_fields = self.unpack(self._fetched)
         torch.index_select(self.table, 0, rows, out=self._fetched)

@@ -187,14 +187,22 @@ def _backward(
         gradients = activation_gradients[layer, :, :fan_out]
         weight_gradients = packed_gradients[start:, :]
         _matmul(layer_inputs.T, gradients, ACCUMULATE, weight_gradients, weight_gradients)
-        for column in range(0, fan_out, VECTOR_WIDTH):
-            bias_gradients = load(zeros(VECTOR_WIDTH), weight_gradients, (fan_in, column))
-            for row in range(len(inputs)):
-                bias_gradients = add_scaled(bias_gradients, 1.0, load(bias_gradients, gradients, (row, column)))
-            store(bias_gradients, weight_gradients, (fan_in, column))
+        wide_columns = fan_out // BLOCK_WIDTH * BLOCK_WIDTH
+        _add_rows(zeros(BLOCK_WIDTH), 0, wide_columns, gradients, weight_gradients[fan_in])  # the biases' gradients
+        _add_rows(zeros(VECTOR_WIDTH), wide_columns, fan_out, gradients, weight_gradients[fan_in])
         if layer:
             weights = workspace.transposed[:fan_out, start : start + fan_in]
             _matmul(gradients, weights, MASK_BY_RELU, layer_inputs, activation_gradients[layer - 1])
+
+
+@rule
+def _add_rows(zero: Any, start: int, stop: int, table: Array, totals: Array) -> None:
+    """Add columns `start` to `stop` of every row of `table` to `totals`, in SIMD vectors as wide as `zero`."""
+    for column in range(start, stop, width_of(zero)):
+        sums = load(zero, totals, (column,))
+        for row in range(len(table)):
+            sums = add_scaled(sums, 1.0, load(zero, table, (row, column)))
+        store(sums, totals, (column,))
 
 
 @rule

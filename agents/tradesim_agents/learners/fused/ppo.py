@@ -1,6 +1,7 @@
 """PPO and GRPO with their networks' passes and their losses' gradients run by compiled CPU kernels."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -105,11 +106,14 @@ class FusedPpo(CheckedPpo):
             gae_lambda=config.gae_lambda,
         )
 
-        advantages, standardised, weights = np.empty((3, *bins.shape), np.float32)
+        samples = np.empty((6, *bins.shape), np.float32)
+        samples[0] = rollout.actions.numpy()
+        samples[1] = log_probs.numpy()
+        samples[2] = values[:-1]
+        standardised, advantages, weights = samples[3:]
         fill_samples(given, advantages, standardised, weights)
-        returns = values[:-1] + advantages
-        samples = np.array([rollout.actions.numpy(), log_probs.numpy(), values[:-1], standardised, returns, weights])
         noise = noise_ratio(advantages, given.rewards) * reward_unit
+        advantages += values[:-1]  # which makes them the returns
         return torch.from_numpy(samples), torch.from_numpy(np.array(noise, np.float32))
 
     def optimise(self, rollout: Rollout, samples: Tensor) -> tuple[LossTerms, Tensor]:
@@ -141,12 +145,12 @@ class FusedPpo(CheckedPpo):
         size = rollout.observations.shape[-1]
         input_blocks = rollout.observations.numpy().reshape(-1, block * size)
         sample_blocks = samples.numpy().reshape(len(samples), -1, block)
-        shuffled = sample_blocks.take(order.numpy(), axis=1).reshape(len(samples), -1)
-        first = 0
-        for blocks in np.array_split(order.numpy(), count):
-            inputs: Any = input_blocks.take(blocks, axis=0).reshape(-1, size)
-            yield Batch(inputs, *shuffled[:, first : first + len(inputs)])
-            first += len(inputs)
+        blocks = order.numpy()
+        shuffled = sample_blocks.take(blocks, axis=1).reshape(len(samples), -1)
+        least, longer = divmod(len(blocks), count)  # The first `longer` minibatches have one more block.
+        for first, stop in pairwise(number * least + min(number, longer) for number in range(count + 1)):
+            inputs: Any = input_blocks.take(blocks[first:stop], axis=0).reshape(-1, size)
+            yield Batch(inputs, *shuffled[:, first * block : stop * block])
 
     def backward(self, batch: Batch) -> LossTerms:
         """Add the gradient of the minibatch's whole loss to the parameters' `grad`, and return the loss's terms."""
