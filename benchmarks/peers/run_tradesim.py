@@ -141,7 +141,11 @@ def policy(bars, run, rows=None):
 
 
 def teach(bars, fresh, goal_bps, seed, forecast):
-    """Seconds until its saved policy earns `goal_bps` on fresh bars, with validation and any forecast's fit."""
+    """Return the seconds until the run's saved policy earns `goal_bps` on fresh bars. Judging is not timed.
+
+    With a forecast, the time runs from the call to `train`, and the policy may be the forecast's rule, at 0 steps.
+    Without one, only the updates and validations are timed.
+    """
     table, unseen, settings = w.read(bars), w.read(fresh), {"device": "cpu", "seed": seed, "forecast.mode": forecast}
 
     def earns_goal():

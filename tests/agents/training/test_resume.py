@@ -122,6 +122,17 @@ def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_that_diverges_at_once_keeps_the_forecasts_rule_and_not_its_own_weights(tmp_path):
+    given = {"algo": "dqn", "dqn": {"learning_rate": 1e6}, "rollout": {"first_steps": 2048}}
+    with pytest.raises(InputError, match=r"in update 1.*Nothing was learned"):
+        train(BARS, out=tmp_path, **given, **QUICK)
+    with pytest.warns(tradesim.Notice, match="has not finished training"):
+        result = tradesim.backtest(BARS, policy=tmp_path)
+    assert result.metrics["trades"] > 0
+    assert result.equity.equals(result.forecast_result.equity)
+
+
+@pytest.mark.slow
 def test_a_run_resumes_on_bars_that_a_new_run_is_refused(tmp_path, monkeypatch):
     BARS.assign(funding_rate=1e-6).to_parquet(path := tmp_path / "bars.parquet")
     with monkeypatch.context() as earlier_release:
