@@ -22,9 +22,8 @@ class BestCheckpoint:
 
     policy: Policy
     step: int
-    validation: dict[
-        str, float
-    ]  # return, return_bps, cost_bps, reward, orders; maybe gain_bps, checkpoints or from_dqn
+    # The scores are return, return_bps, cost_bps, reward and orders, and maybe gain_bps, checkpoints or from_dqn.
+    validation: dict[str, float]
 
     @property
     def beats_flat(self) -> bool:

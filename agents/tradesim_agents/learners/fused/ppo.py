@@ -107,13 +107,14 @@ class FusedPpo(CheckedPpo):
         )
 
         samples = np.empty((6, *bins.shape), np.float32)
-        samples[0] = rollout.actions.numpy()
-        samples[1] = log_probs.numpy()
-        samples[2] = values[:-1]
-        standardised, advantages, weights = samples[3:]
+        actions, old_log_probs, old_values, standardised, returns, weights = samples
+        actions[:] = rollout.actions.numpy()
+        old_log_probs[:] = log_probs.numpy()
+        old_values[:] = values[:-1]
+        advantages = returns  # They share a row, until the values are added.
         fill_samples(given, advantages, standardised, weights)
         noise = noise_ratio(advantages, given.rewards) * reward_unit
-        advantages += values[:-1]  # which makes them the returns
+        returns += old_values
         return torch.from_numpy(samples), torch.from_numpy(np.array(noise, np.float32))
 
     def optimise(self, rollout: Rollout, samples: Tensor) -> tuple[LossTerms, Tensor]:
