@@ -72,14 +72,18 @@ class Desk:
                     self._send(account, order)
             return is_busy
 
-    def cancel_policy_orders(self) -> None:
-        """Cancel the policy's open orders, and book those that then end. An order to go flat stays open."""
+    def cancel_policy_orders(self, cause: str) -> None:
+        """Cancel the policy's open orders, and book those that then end. An order to go flat stays open.
+
+        `cause` tells the user why, and follows the word "because".
+        """
         with self.records.locked() as account:
             if self.records.pending_orders():
-                self.books.read(account)
+                with postponing("The account could not be read."):  # Cancelling needs no balance.
+                    self.books.read(account)
             for order in self.records.pending_orders():
                 if order.reason == POLICY:
-                    self._cancel(order, "tradesim is stopping")
+                    self._cancel(order, cause)
             if self.records.pending_orders():
                 self.books.read(account)
 

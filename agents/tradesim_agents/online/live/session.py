@@ -119,7 +119,7 @@ def _trade(follower: Follower, received: list[int], clock: Clock) -> None:
 def _cancel_before_stopping(desk: Desk) -> None:
     """Cancel the policy's open orders, so that none fills while nothing watches it. A failure only gets a notice."""
     try:
-        desk.cancel_policy_orders()
+        desk.cancel_policy_orders("tradesim is stopping")
     except VenueError as error:
         notify(f"An order may still be open, so check the account at the venue. {error}")
 
@@ -178,8 +178,10 @@ def _close_positions(records: Records, url: str | None, clock: Clock, on_order: 
     def close_some() -> float:
         """Do one round, and return the seconds until the next, or 0 if no more can be done."""
         now = broker.now()
-        if _has_positions(records) and current_session(broker.sessions(now), now) is None:
-            raise InputError("The market is closed.")
+        if current_session(broker.sessions(now), now) is None:
+            desk.cancel_policy_orders("trading is halted")  # They would otherwise fill at the next open.
+            if _has_positions(records):
+                raise InputError("The market is closed.")
         return CLOSING_PAUSE_SECONDS if desk.trade({}, fresh=()) else 0.0
 
     back_off = BackOff()

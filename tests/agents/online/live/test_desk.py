@@ -208,12 +208,22 @@ def test_an_open_order_is_cancelled_when_the_policy_could_not_send_it(event, fol
         if event == "market closes":
             venue.clock.advance(8 * 3600)
         if event == "runner stops":
-            trader.desk.cancel_policy_orders()
+            trader.desk.cancel_policy_orders("it is stopping")
         else:
             for _ in range(2):
                 trader.desk.trade({}, () if event == "stale bars" else trader.symbols)
         assert venue.account.open_orders() == trader.desk.records.pending_orders() == []
         assert sent(venue) == [10]
+
+
+def test_stopping_cancels_an_order_even_if_the_positions_cannot_be_read(folder):
+    with trading("alpaca", folder) as (trader, venue):
+        stick(venue)
+        trader.want(10)
+        venue.faults.script("outage", "positions", "GET")
+        with pytest.warns(Notice, match="could not be read"):
+            trader.desk.cancel_policy_orders("it is stopping")
+        assert venue.account.open_orders() == trader.desk.records.pending_orders() == []
 
 
 def test_closing_cancels_the_policys_order_and_keeps_its_own_until_the_halt_is_lifted(folder):
@@ -226,7 +236,7 @@ def test_closing_cancels_the_policys_order_and_keeps_its_own_until_the_halt_is_l
         stick(venue)
         trader.want(30)
         trader.want(30)
-        trader.desk.cancel_policy_orders()
+        trader.desk.cancel_policy_orders("it is stopping")
         assert [order.units for order in venue.account.open_orders()] == [-10]
 
         trader.desk.records.set_halt(None)

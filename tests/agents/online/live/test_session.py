@@ -201,6 +201,24 @@ def test_closing_says_so_if_it_fails_and_the_runner_closes_at_the_open(folder):
         assert positions(venue) == {}
 
 
+def test_closing_cancels_an_open_order_even_while_the_market_is_closed(folder):
+    with venue_for("alpaca", flat_bars("alpaca")) as venue:
+        venue.faults.script("stuck_order", "order", "POST")
+        with live(venue, LONG, folder) as follower:
+            follower.step()
+        assert venue.account.open_orders()
+        venue.clock.advance(8 * 3600)
+        assert close(venue, folder)["pending_orders"] == venue.account.open_orders() == []
+
+
+def test_a_run_that_stops_cancels_its_open_order(venue, folder):
+    venue.faults.script("stuck_order", "order", "POST")
+    options = LiveOptions("bybit", Mode.DEMO, venue.url, every="1h", history_bars=100)
+    summary = session.run(options, {"symbol": COIN, "idle_seconds": 5}, LONG, folder, clock=venue.clock)
+    assert sent(venue) == [100]
+    assert summary["account"]["pending_orders"] == venue.account.open_orders() == []
+
+
 def test_a_run_obeys_a_throttle_and_stops_at_its_end(folder):
     bars = flat_bars("binance")
     bars["timestamp"] = bars["timestamp"][0] + (bars["timestamp"] - bars["timestamp"][0]) / 60
