@@ -25,6 +25,7 @@ def measure(rigs: list[Rig], seeds: range, removed: str | None) -> None:
     faults: Counter[str] = Counter()
     failed_seeds = []
     orders = 0
+    cancelled = 0
     start = time.process_time()
     for seed in seeds:
         rig = rigs[seed % len(rigs)]
@@ -33,12 +34,14 @@ def measure(rigs: list[Rig], seeds: range, removed: str | None) -> None:
         problems.update(trial.problems)
         faults.update(trial.faults)
         orders += trial.orders
+        cancelled += trial.cancelled
         if trial.problems:
             failed_seeds.append(seed)
     seconds = (time.process_time() - start) / len(seeds)
     print(f"Without {removed}:" if removed else "With every protection:")
     print(f"  {len(failed_seeds)} of {len(seeds)} runs failed: {dict(problems)}, first at seeds {failed_seeds[:5]}")
-    print(f"  {orders} orders, {seconds:.2f} CPU seconds a run, faults: {dict(faults.most_common())}", flush=True)
+    print(f"  {orders} orders, of which {cancelled} were cancelled, and {seconds:.2f} CPU seconds a run")
+    print(f"  faults: {dict(faults.most_common())}", flush=True)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Seeded runs of the desk, and of all of live trading, under faults and crashes, judged by the venue's books."""
 
+import math
 import random
 import tempfile
 from collections import Counter
@@ -28,12 +29,14 @@ DECISIONS = 3
 LIVE_BARS = 4
 MAX_ROUNDS = 200
 CRASH_RATE = 0.015  # before and after each commit
-SEND_CRASH_RATE = 0.06  # before and after each order is sent
+SEND_CRASH_RATE = 0.06  # before and after each order is sent or cancelled
 ORDER_FAULTS = {
     **dict.fromkeys(["lost_reply", "error_after_success", "unknown_outcome", "late_request"], 0.07),
     **dict.fromkeys(["lost_request", "outage"], 0.04),
     **{"throttle": 0.02, "partial_fill": 0.25, "slow_fill": 0.25, "lagging_position": 0.4},
 }
+CANCEL_FAULTS = dict.fromkeys(["lost_reply", "error_after_success", "late_request", "lost_request", "outage"], 0.07)
+STUCK_RATE = 0.4  # of the orders that a later decision soon overtakes
 READ_FAULTS = {"lost_reply": 0.01, "outage": 0.01}
 ID_FIELDS = ("newClientOrderId", "orderLinkId", "client_order_id")
 WEIGHTS_IN_VOLUMES = Strategy(lambda bars: (bars["volume"] % 1000 - 500) / 100, cuts=0)
@@ -43,6 +46,11 @@ def places_order(request):
     return request.method == "POST" and not request.path.endswith("cancel")
 
 
+def _end_ms(order):
+    """Return when an order at the venue stopped being open, which for a stuck one may be never."""
+    return math.inf if order.is_open else order.cancelled_ms or order.due_ms
+
+
 class Crash(BaseException):
     """The process has died."""
 
@@ -50,6 +58,7 @@ class Crash(BaseException):
 class Trial(NamedTuple):
     problems: set  # of "doubled", "passed", "diverged" and "misbooked"
     orders: int  # that the venue accepted
+    cancelled: int  # of those orders
     faults: Counter
 
 
@@ -77,17 +86,31 @@ class Rig:
             # The cap is what positions are sized from, so the real units are the book's, whatever the fees.
             account = Account(self.name, "demo", True, 0, True, 2 * CAPITAL, now, CAPITAL, holdings=holdings)
             create_records(folder, account)
-            venue.faults.at_random("order", "POST", **ORDER_FAULTS)
-            venue.faults.at_random("", "GET", **READ_FAULTS)
             for decision in range(DECISIONS):
                 self.goals = {symbol: self._draw_goal(symbol) for symbol in self.symbols}
                 is_cut_short = decision < DECISIONS - 1 and self.random.random() < 0.5
+                self._set_faults(is_cut_short)
                 self._trade(folder, decision, self.random.randint(1, 4) if is_cut_short else MAX_ROUNDS)
             with open_records(folder) as records:
                 account = records.read_account()
+        return self._judge(account)
+
+    def _judge(self, account):
+        """Let whatever is still on its way arrive, and return the run's outcome."""
+        venue = self.venue
         venue.clock.advance(60)
         venue.account.settle()
-        return Trial(self._problems(account), len(venue.account.orders), venue.faults.seen)
+        orders = venue.account.orders
+        cancelled = sum(order.cancelled_ms is not None for order in orders)
+        return Trial(self._problems(account), len(orders), cancelled, venue.faults.seen)
+
+    def _set_faults(self, is_cut_short):
+        """Set one decision's faults. An order gets stuck only if a later decision is coming, which cancels it."""
+        faults = self.venue.faults
+        faults.clear()
+        faults.at_random("order", "POST", **ORDER_FAULTS, stuck_order=STUCK_RATE if is_cut_short else 0)
+        faults.at_random("order", "DELETE", **CANCEL_FAULTS)  # Bybit cancels with a POST.
+        faults.at_random("", "GET", **READ_FAULTS)
 
     def _draw_goal(self, symbol):
         lot = Decimal(repr(self.broker.instruments[symbol].lot))
@@ -129,7 +152,7 @@ class Rig:
 
     @contextmanager
     def _crashing(self):
-        """Let the process die just before and just after any commit, to either database, and any order."""
+        """Let the process die just before and just after any commit, to either database, order or cancellation."""
 
         def crashing_transaction(transaction):
             @contextmanager
@@ -141,20 +164,22 @@ class Rig:
 
             return crashing
 
-        adapter = type(self.broker)
-        send = adapter.send
-
-        def crashing_send(broker, order):
-            self._maybe_crash(SEND_CRASH_RATE)
-            try:
-                send(broker, order)
-            finally:
+        def crashing_request(request):
+            def crashing(broker, order):
                 self._maybe_crash(SEND_CRASH_RATE)
+                try:
+                    request(broker, order)
+                finally:
+                    self._maybe_crash(SEND_CRASH_RATE)
 
+            return crashing
+
+        adapter = type(self.broker)
         with (
             mock.patch.object(Records, "transaction", crashing_transaction(Records.transaction)),
             mock.patch.object(Registry, "transaction", crashing_transaction(Registry.transaction)),
-            mock.patch.object(adapter, "send", crashing_send),
+            mock.patch.object(adapter, "send", crashing_request(adapter.send)),
+            mock.patch.object(adapter, "cancel", crashing_request(adapter.cancel)),
         ):
             yield
 
@@ -170,7 +195,7 @@ class Rig:
             problems.add("doubled")  # An id was sent twice.
         for index, order in enumerate(books.orders):
             earlier = [other for other in books.orders[:index] if other.symbol == order.symbol]
-            if any((other.cancelled_ms or other.due_ms) > order.created_ms for other in earlier):
+            if any(_end_ms(other) > order.created_ms for other in earlier):
                 problems.add("doubled")  # An earlier order was still open.
             before = sum(other.filled for other in earlier)
             goal = self.goal_of_order[order.client_id][order.symbol]
@@ -210,8 +235,6 @@ class WholeRig(Rig):
         venue.reset(seed)
         self.goal_of_order = {}
         venue.on_request = self._note_goal
-        venue.faults.at_random("order", "POST", **ORDER_FAULTS)
-        venue.faults.at_random("", "GET", **READ_FAULTS)
         self._given = {"fee_bps": 0, "cash": CAPITAL, "portfolio": self.random.random() < 0.5}
         self._follower = None
 
@@ -221,11 +244,10 @@ class WholeRig(Rig):
                 open_bar(venue, FIRST_LIVE_BAR + bar)
                 self.goals = goals.iloc[FIRST_LIVE_BAR + bar - 1].to_dict()
                 is_cut_short = bar < LIVE_BARS - 1 and self.random.random() < 0.5
+                self._set_faults(is_cut_short)
                 self._follow(folder, self.random.randint(0, 4) if is_cut_short else MAX_ROUNDS)
             account = self._follower.desk.records.read_account()
-        venue.clock.advance(60)
-        venue.account.settle()
-        return Trial(self._problems(account), len(venue.account.orders), venue.faults.seen)
+        return self._judge(account)
 
     def _follow(self, folder, steps):
         """Take steps until two have passed with the desk at rest. The first may only finish an older download."""
