@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +14,10 @@ from tests.support import paper
 from tests.support.experiments import run_jobs_in_process
 from tests.support.tries import command
 from tradesim import InputError
+from tradesim.evaluation import load_policy
 from tradesim.market.reading.feed import open_feed, sources
 from tradesim.market.synthetic import planted_signal
+from tradesim_agents.online import manage
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::tradesim.Notice")]
 
@@ -65,6 +68,23 @@ def test_a_saved_policy_refuses_a_shorter_delay_than_it_was_trained_with(tmp_pat
     paper.online(BARS[:100], run.path, tmp_path / "registry", DELAY, side_data="side.csv", frozen=True)
     with pytest.raises(InputError, match=refusal):
         paper.online(BARS, None, tmp_path / "registry", {"side_delay": "0d"}, side_data="side.csv", frozen=True)
+
+
+def test_a_registry_never_shows_a_promoted_policy_its_side_data_sooner_than_in_training(tmp_path):
+    folder = tmp_path / "registry"
+    first = paper.band_policy(tmp_path / "first")
+    policy = load_policy(paper.band_policy(tmp_path / "second", -1))
+    replace(policy, layout=replace(policy.layout, side_delay="20min")).save(tmp_path / "second")
+    given = {"side_data": "side.csv", "frozen": True}
+    refusal = "trained with side_delay = 20min"
+
+    paper.online(BARS[:100], first, folder, given, side_delay="10min")
+    with pytest.raises(InputError, match=f"{refusal}.*the registry will remember it"):
+        manage.promote(folder, str(tmp_path / "second"), "production", "")
+    paper.online(BARS[:100], None, folder, given, DELAY)
+    manage.promote(folder, str(tmp_path / "second"), "production", "")
+    with pytest.raises(InputError, match=refusal):
+        paper.online(BARS, None, folder, given, side_delay="10min")
 
 
 def test_a_studys_workers_need_only_the_joined_bars(monkeypatch):

@@ -258,15 +258,19 @@ class Policy(Actor):
             )
         self.check_side_delay(settings)
 
-    def check_side_delay(self, settings: MarketSettings) -> None:
-        """Raise InputError if the settings' `side_delay` would show the policy side data sooner than in training."""
+    def check_side_delay(self, settings: MarketSettings, advice: str = "") -> None:
+        """Raise InputError if the settings' `side_delay` would show the policy side data sooner than in training.
+
+        Any `advice` ends the message.
+        """
         asked = settings.side_delay if isinstance(settings, ReadSettings) else None
         trained = self.layout.side_delay
         if asked and trained and is_shorter_delay(asked, trained) and "side-delay" not in (settings.vouch or ()):
-            raise InputError(
+            message = (
                 f"The policy was trained with side_delay = {trained}, so with {asked} it could see values before they "
                 f"were published. Give --side-delay {trained} or, if they really are known sooner, --vouch side-delay."
             )
+            raise InputError(f"{message} {advice}".rstrip())
 
     def weights_hash(self) -> str:
         """Return the SHA-256 of the model's arrays, the scaling and the forecast. Dates and settings do not count."""

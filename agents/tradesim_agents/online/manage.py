@@ -23,6 +23,7 @@ MIN_HASH_PREFIX = 6  # characters that name a version
 _LISTED_FIELDS = ("version", "sha256", "parent", "origin", "status", "share", "seen_excluded")
 # The status of a version that has no role, by its last event. Any other event's kind is itself the status.
 _STATUS_AFTER = {"rollback": "rolled back", "start": "retired", "promotion": "retired"}
+_SIDE_DELAY_ADVICE = "Give that to `tradesim online` or `tradesim live` first, and the registry will remember it."
 _NAMED_STAGES = {"shadow": 0.0, "production": PRODUCTION_CAP}
 
 
@@ -195,7 +196,7 @@ def _find_version(registry: Registry, name: str) -> int:
 
 
 def _find_or_add_version(deployment: Deployment, name: str) -> int:
-    """Return the number of the policy version called `name`, and raise an error if its file is corrupt.
+    """Return the number of the policy version called `name`, and raise an error if the registry cannot trade it.
 
     If `name` is the path of a training run, first add that run's policy to the registry as a new version.
     """
@@ -204,9 +205,10 @@ def _find_or_add_version(deployment: Deployment, name: str) -> int:
     if run.exists() and not name.isdecimal():
         policy = load_policy(run)
         opening.check_compatible(policy, deployment.state)
+        policy.check_side_delay(deployment.settings, _SIDE_DELAY_ADVICE)
         return registry.add(policy, None, opening.describe_run(run))
     version = _find_version(registry, name)
-    registry.load(version)
+    registry.load(version).check_side_delay(deployment.settings, _SIDE_DELAY_ADVICE)
     return version
 
 

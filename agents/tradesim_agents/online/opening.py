@@ -18,11 +18,11 @@ from tradesim_agents.online.deployment.canary import PRODUCTION_CAP, Deployment
 from tradesim_agents.online.registry import Registry
 from tradesim_agents.online.settings import OnlineSettings
 from tradesim_agents.online.state import LoopState
+from tradesim_agents.online.types import Role
 from tradesim_agents.run_folder import check_same_settings
 from tradesim_agents.training.settings import TrainSettings, learner_settings_of
 
 # Of a run's settings, these suit only its own bars and its own budget of steps.
-FIRST_VERSION = 1  # of the policy that a registry was started from
 _NOT_INHERITED = (
     *EnvSettings.model_fields,
     *ReferenceSettings.model_fields,
@@ -102,7 +102,9 @@ def _resumed_settings(
         fixed = [name for name in fixed if name != "feature_fn"]
     check_same_settings(registry.folder, stored, asked, fixed, "Leave the setting out, or choose a new --registry.")
     if asked.side_delay != stored.side_delay:
-        registry.load(FIRST_VERSION).check_side_delay(asked)
+        slots = state.accounts.policies
+        for version in slots["version"][slots["role"] != Role.VACANT].tolist():
+            registry.load(version).check_side_delay(asked)
     if policy is not None and not registry.contains(policy):
         raise InputError(
             f"{registry.folder} was started from another policy. Leave --policy out to go on with it, "
