@@ -13,7 +13,7 @@ from tests.support.bars import random_bars, several
 from tests.support.strategies import HONEST, LEAKY, RANDOM, by_symbol, closes, market, returns, trend
 from tradesim.market.panel import Panel
 from tradesim.market.periods import Period
-from tradesim.market.synthetic import planted_signal
+from tradesim.market.synthetic import planted_signal, relative_signal
 from tradesim.strategies import check, decide
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
@@ -234,7 +234,19 @@ def test_fixed_weights_and_constant_targets_need_no_check():
         (changing[:, None], True, "unverified"),
         (changing, False, "unverified"),
     ]:
-        assert tradesim.backtest(bars, policy, portfolio=portfolio).assessment["causality"] == causality
+        assessment = tradesim.backtest(bars, policy, portfolio=portfolio).assessment
+        assert assessment["causality"] == causality
+        assert any("chosen with hindsight" in reason for reason in assessment["reasons"]) == (causality == "verified")
+
+
+def test_fixed_weights_that_were_chosen_with_hindsight_are_no_edge():
+    bars = relative_signal(20, 300, 0.0, 0)
+    closes = bars.pivot(index="timestamp", columns="symbol", values="close")
+    returns = closes.pct_change().mean()
+    weights = (returns - returns.mean()) / (returns - returns.mean()).abs().sum()
+    assessment = tradesim.backtest(bars, weights.to_dict(), portfolio=True, fee_bps=0).assessment
+    assert assessment["net_return"]["p_value"] < 0.01
+    assert assessment["verdict"] == "no-edge"
 
 
 def test_adjusted_prices_do_not_tell_of_later_dividends():

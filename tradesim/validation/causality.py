@@ -15,6 +15,10 @@ UNCHECKED_TARGETS = Causality(
     "Causality is unverified: tradesim cannot see how these decisions were made, so they may use later bars. To have "
     "that checked, compute them in a function of the bars, and give tradesim.Strategy(function) or file.py:name.",
 )
+CONSTANT_TARGETS = Causality(
+    "verified",
+    "The targets are the same at every bar, but tradesim cannot tell whether they were chosen with hindsight.",
+)
 MAX_NAMES = 4
 MAX_COLUMNS_NAMED = 12  # of those on which a function depends
 
@@ -31,7 +35,7 @@ def causality_of(records: Sequence[Record]) -> Causality:
     if causality.status != "verified" or not columns:
         return causality
     names = format_list(columns, MAX_COLUMNS_NAMED)
-    subject = "It" if causality.reason else "The result"
+    subject = "It" if causality.name else "The result"
     caveat = f"{subject} depends on {names}, which came with the bars and could be checked only by statistics."
     return causality._replace(reason=f"{causality.reason} {caveat}".lstrip())
 
@@ -54,9 +58,8 @@ def _findings(record: Record) -> Iterator[Causality | None]:
         yield _about_ready_made(record.causality, made_by_tradesim)
         yield of_features
         return
-    has_varying_targets = record.targets_name and not _is_constant(record.actor)
-    if has_varying_targets or isinstance(record.actor, FunctionActor | WeightsFunction):
-        yield UNCHECKED_TARGETS
+    if record.targets_name or isinstance(record.actor, FunctionActor | WeightsFunction):
+        yield CONSTANT_TARGETS if _is_constant(record.actor) else UNCHECKED_TARGETS
 
     layout = record.simulation.layout
     observed = [name for name in layout.sources if name.startswith(USER_PREFIX)] if layout else []
@@ -72,7 +75,7 @@ def _findings(record: Record) -> Iterator[Causality | None]:
 
 
 def _is_constant(actor: Actor | None) -> bool:
-    """Return whether the user's weights or targets are the same at every bar, so that no bar can have changed them."""
+    """Return whether the user's weights or targets are the same at every bar."""
     if not isinstance(actor, Weights | Targets):
         return False
     targets = actor.table if isinstance(actor, Weights) else actor.values
