@@ -90,6 +90,25 @@ def test_portfolio_vol_does_not_give_a_canary_the_whole_risk_when_there_is_no_pr
     assert 0 < table(folder, "fills").groupby("time")["target"].agg(lambda each: each.abs().sum()).max() <= 0.05 * 3
 
 
+def test_the_capital_is_sized_by_a_promoted_policys_overshoot_and_not_by_an_earlier_ones(folder, tmp_path):
+    bars = relative_signal(SYMBOLS, 215, 0.0, 0)
+    # The first policy meets a storm that the risk model did not predict, and so lowers its aim.
+    day = bars.groupby("symbol").cumcount()
+    storm = np.where(day.between(150, 190) & (day % 2 == 1), np.resize([1.3, 0.7, 1.0], len(bars)), 1.0)
+    prices = ["open", "high", "low", "close"]
+    bars[prices] = bars[prices].mul(storm, axis=0)
+    market = {"portfolio_vol": 0.1, "max_gross": 3}
+    online(before(bars, FIRST_BARS), relative_policy(tmp_path / "first", 1, **market), folder, NO_RETRAINING)
+    manage.promote(folder, str(relative_policy(tmp_path / "second", -1, **market)), "production", "")
+    with runner_at(folder, tmp_path / "first", {}) as runner:
+        lines = pd.DataFrame(hand_over(runner, in_time_order(bars), [len(bars)]))
+    funded = [[policy for policy in policies if policy["share"]] for policies in lines["policies"]]
+    assert {policy["version"] for policies in funded for policy in policies} == {2}
+    expected = [sum(policy["share"] * policy["target"] for policy in policies) for policies in funded]
+    assert np.abs(expected).max() > 0.01
+    assert lines["target"].tolist() == pytest.approx(expected)
+
+
 def test_capital_moves_between_rebalances(folder, tmp_path):
     bars = relative_signal(3, 80, 0.0, 0)
     online(before(bars, 70), relative_policy(tmp_path / "first", rebalance=1000), folder, NO_RETRAINING)
