@@ -100,8 +100,8 @@ def report(scratch, release, rounds, wanted):
         show(FIRST_RUN, "1.7×", [[first_run(variables) for variables in sides] for _ in range(rounds)])
     for name, policy in BACKTESTS.items():
         if wanted(name):
-            for variables in sides:  # This compiles the kernels.
-                backtest(make_bars(scratch, 120), policy, variables)
+            for variables in sides:  # This compiles the kernels, including those that only a large portfolio uses.
+                backtest(make_bars(scratch, 400), policy, variables)
             bars = make_bars(scratch, SYMBOLS)
             costs = [[backtest(bars, policy, variables) for variables in sides] for _ in range(rounds)]
             show(name, "3×, in 0.5 of the memory", costs)

@@ -24,7 +24,16 @@ from tradesim.backtesting.sorting import FillsByLeg
 from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
 from tradesim.backtesting.totals import RunningTotals
 from tradesim.engine.accounting import opening_account
-from tradesim.engine.ledger import LEDGER_FIELDS, NO_VOL_STATE, VolState, load_vol_state, open_ledger, store_single
+from tradesim.engine.ledger import (
+    LEDGER_FIELDS,
+    NO_VOL_STATE,
+    VolState,
+    ledger_width,
+    legs_of,
+    load_vol_state,
+    open_ledger,
+    store_single,
+)
 from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.simulation import Simulation
@@ -194,7 +203,9 @@ class Episode(ABC):
         """
         simulation = self.span.simulation
         steps = len(self.span.rows)
-        max_fills = MAX_PORTFOLIO_FILLS if self._may_drop_fills else MAX_FIRST_CAPACITY
+        max_fills = MAX_FIRST_CAPACITY
+        if self._may_drop_fills:  # Each thread holds on to the memory of its largest buffer, so lean ones are small.
+            max_fills = MAX_PORTFOLIO_FILLS // 4 if self._is_lean else MAX_PORTFOLIO_FILLS
         capacity = min(steps * self._legs, max_fills) + MAX_FILLS_PER_LEG * self._legs
         equity = np.empty(steps)
         equity[0] = self.span.rules.cash
@@ -342,7 +353,10 @@ class PortfolioEpisode(Episode):
 
     def _opening_ledger(self) -> np.ndarray:
         ledger = np.zeros(self.span.simulation.ledger_width)
-        open_ledger(opening_account(self.span.rules.cash), ledger)
+        # Python would take long to open thousands of legs, so it opens one and copies that.
+        open_ledger(opening_account(self.span.rules.cash), ledger[: ledger_width(symbols=1)])
+        legs = legs_of(ledger, self._legs)
+        legs[1:] = legs[0]
         return ledger
 
     def _vol_state(self) -> VolState:

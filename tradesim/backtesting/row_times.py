@@ -40,7 +40,7 @@ class Timeline(NamedTuple):
         """Return the timeline of the calendar that all the panel's symbols share."""
         calendar = panel.calendar
         days = calendar.days if panel.is_daily else None
-        return cls(calendar.times, days, calendar.stamps, calendar.stamp_indices, panel.bar_ns, panel.zone)
+        return cls(calendar.times, days, *calendar.stamps(panel), panel.bar_ns, panel.zone)
 
     @classmethod
     def of_symbol(cls, panel: Panel, symbol: int) -> Self:

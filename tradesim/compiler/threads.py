@@ -174,17 +174,26 @@ def bind_runner(kernel: Callable[..., None], parallel: bool) -> Callable[..., No
 
 
 def for_each(work: Callable[[Item], Answer], items: Sequence[Item], max_threads: int | None = None) -> list[Answer]:
-    """Return `work(item)` for each item, from a pool of Python threads, which is faster if `work` releases the GIL.
+    """Return `work(item)` for each item, from several Python threads, which is faster if `work` releases the GIL.
 
-    The pool has as many threads as Numba would use, or `max_threads` if that is fewer. Unlike Numba's threads, these
-    exit when the call returns, so the process can still fork safely afterwards.
+    There are as many threads as Numba would use, or `max_threads` if that is fewer. The calling thread is one of them,
+    and takes the first item. Unlike Numba's threads, the others exit afterwards, so the process can still fork safely.
     """
     count = min(_thread_count(), len(items), max_threads or len(items))
     if count < 2:
         return [work(item) for item in items]
-    contexts = [copy_context() for _ in items]  # They say where notices go.
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda context, item: context.run(work, item), contexts, items))
+
+    pool = ThreadPoolExecutor(count - 1)
+    try:
+        # The context says where notices go.
+        futures = {place: pool.submit(copy_context().run, work, items[place]) for place in range(1, len(items))}
+        answers = {0: work(items[0])}
+        for place, future in futures.items():
+            if future.cancel():  # No other thread has begun it.
+                answers[place] = work(items[place])
+        return [answers[place] if place in answers else futures[place].result() for place in range(len(items))]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _thread_count() -> int:

@@ -111,7 +111,7 @@ def warn_of_blank_membership(panel: Panel, settings: MarketSettings) -> None:
 def check_prices(panel: Panel, settings: MarketSettings, traded: range) -> None:
     """Raise an `InputError` if a price in these rows is 0 or less, while positions are sized as a share of equity."""
     low = panel.column("low")[traded.start : traded.stop]
-    ends_worthless = traded.stop in panel.bounds and low[-1] == 0 and panel.column("close")[traded[-1]] == 0
+    ends_worthless = low[-1] == 0 and traded.stop in panel.bounds and panel.column("close")[traded[-1]] == 0
     if ends_worthless:  # a delisting that paid nothing
         low = low[:-1]
     if settings.sizing != "equity" or not low.min() <= 0:

@@ -267,10 +267,12 @@ class Simulation:
         """Return a copy that observes these values, one for each bar, as its return forecast."""
         return self._with_arrays(forecast=np.ascontiguousarray(values, np.float32))
 
-    def with_features(self, values: np.ndarray) -> Self:
-        """Return a copy with these already scaled (rows, features) values, and the forecast recomputed from them."""
+    def with_features(self, values: np.ndarray, forecasts: np.ndarray | None = None) -> Self:
+        """Return a copy with these already scaled (rows, features) values, and by default the forecast from them."""
         assert self.layout is not None
-        return self._with_arrays(features=values, forecast=self.layout.forecasts(values))
+        if forecasts is None:
+            forecasts = self.layout.forecasts(values)
+        return self._with_arrays(features=values, forecast=forecasts)
 
     def with_bars(self, bars: np.ndarray) -> Self:
         """Return a copy that trades at the prices in these `Bar` records, with its features unchanged."""

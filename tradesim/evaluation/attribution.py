@@ -177,7 +177,7 @@ class _FeatureShuffler:
         self._true_features = simulation.market.features[self._rows]
         self._features = simulation.market.features.copy()
         self._forecasts = simulation.market.forecast.copy()
-        self._simulation = simulation.with_features(self._features).with_forecast_values(self._forecasts)
+        self._simulation = simulation.with_features(self._features, self._forecasts)
 
     def decisions(self, shuffled_columns: list[int]) -> np.ndarray:
         """Return the policy's decisions with these features rotated in time, and 0 where it made none."""

@@ -1,7 +1,7 @@
 """Remembers the call that produced a backtest, so that its result can say where it came from and write its report."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -17,7 +17,7 @@ from tradesim.errors import format_list
 from tradesim.evaluation.comparison import Comparison
 from tradesim.evaluation.provenance import Provenance
 from tradesim.evaluation.reporting import build_report
-from tradesim.evaluation.result import BacktestResult, PortfolioResult
+from tradesim.evaluation.result import BacktestResult
 from tradesim.market.panel import Source
 from tradesim.market.reading import describe_source
 from tradesim.policies.actor import Actor
@@ -69,9 +69,8 @@ class BacktestCall:
     def report(self, result: BacktestResult) -> Report:
         """Return the contents of the result's report.html."""
         comparison = Comparison([result])
-        if isinstance(result, PortfolioResult):  # Hashing its bars can go on beside its other backtests.
-            run_jobs([lambda: comparison.summary, lambda: result.provenance], result.records)
-        provenance = result.provenance
+        jobs: list[Callable[[], Any]] = [lambda: comparison.summary, lambda: result.provenance]
+        _, provenance = run_jobs(jobs, result.records)
         name = provenance.policy_name
         report = build_report(comparison, name, f"Backtest of {name} on {provenance.bars_name}")
         notices = provenance.without_folders(self.notices)

@@ -224,12 +224,10 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """The verdict, the policy's and the baselines' metrics, and the stress tests, in a form that JSON can hold."""
         first_seed = self.policy.results[0].metrics
+        _ = self._forecast_result  # Two of the jobs read this, and would otherwise both compute it.
+        # The verdict may call the user's function, so it is the first job, which stays on the user's thread.
         jobs: list[Callable[[], Any]] = [lambda: self.verdict, lambda: self.baselines, Stress(self.records).summary]
-        if self.simulation.settings.portfolio:
-            _ = self._forecast_result  # Two of the jobs read this, and would otherwise both compute it.
-            verdict, baselines, stress = run_jobs(jobs, self.records[0])
-        else:  # This verdict may call the user's function, which must stay on the user's thread.
-            verdict, baselines, stress = (job() for job in jobs)
+        verdict, baselines, stress = run_jobs(jobs, self.records[0])
 
         bootstrap = Bootstrap(first_seed["bars"] - 1)
         return verdict | {

@@ -32,8 +32,6 @@ class Calendar(NamedTuple):
     times: np.ndarray  # (times,) the latest timestamp of the bars at each time index
     days: np.ndarray  # (times,) the local date, in days since 1970
     time_indices: np.ndarray  # (rows,) the time index of each row of the panel
-    stamps: np.ndarray  # the distinct timestamps of the bars
-    stamp_indices: np.ndarray  # the time index of each of `stamps`
     # (rows,) a number that the bars of one time index share if their orders fill at the same moment; None if all do
     fill_groups: np.ndarray | None
 
@@ -51,8 +49,6 @@ class Calendar(NamedTuple):
             times=times,
             days=wall_clock(times, panel.zone) // DAY_NS,
             time_indices=time_indices,
-            stamps=times,
-            stamp_indices=np.arange(len(times)),
             fill_groups=_fill_groups(panel, times, time_indices),
         )
 
@@ -68,11 +64,16 @@ class Calendar(NamedTuple):
         # One market's Monday may be stamped after another's Tuesday. The times must still rise, if only by 1 ns.
         offsets = np.arange(len(periods))
         times = np.maximum.accumulate(latest - offsets) + offsets
+        return cls(times, days, time_indices, _fill_groups(panel, latest, time_indices))
 
+    def stamps(self, panel: "Panel") -> tuple[np.ndarray, np.ndarray]:
+        """Return the distinct timestamps of the panel's bars, and the time index of each."""
+        if not panel.is_daily:
+            return self.times, np.arange(len(self.times))
         stamp_codes, stamps = pd.factorize(panel.times)
         stamp_indices = np.zeros(len(stamps), int)
-        np.maximum.at(stamp_indices, stamp_codes, time_indices)
-        return cls(times, days, time_indices, stamps, stamp_indices, _fill_groups(panel, latest, time_indices))
+        np.maximum.at(stamp_indices, stamp_codes, self.time_indices)
+        return stamps, stamp_indices
 
     def table(self, panel: "Panel", values: np.ndarray) -> np.ndarray:
         """Pivot a value for each row of the panel into a (times, symbols) table, with NaN where there is no bar."""

@@ -155,7 +155,8 @@ class Panel:
         This lines up markets whose bars are stamped hours apart, which would otherwise look uncorrelated. If the bars
         fit no common time grid, the timestamps are returned unchanged.
         """
-        if len(self.symbols) == 1:
+        calendar = vars(self).get("calendar")  # A portfolio has already found whether each date has only one stamp.
+        if len(self.symbols) == 1 or (calendar and self.is_daily and calendar.fill_groups is None):
             return self.times
         intervals = period_numbers(self.days, self.bar_ns) if self.is_daily else self.times // self.bar_ns
         codes, distinct = pd.factorize(intervals, sort=True)

@@ -235,8 +235,8 @@ class Aligner:
     @cached_property
     def _stamp_steps(self) -> np.ndarray:
         """The step of a portfolio's calendar at which each of the distinct times is known."""
-        calendar = self._panel.calendar
-        return calendar.stamp_indices[np.argsort(calendar.stamps)]
+        stamps, steps = self._panel.calendar.stamps(self._panel)
+        return steps[np.argsort(stamps)]
 
     def _as_floats(self, table: pd.DataFrame) -> np.ndarray:
         kinds = {dtype.kind for dtype in table.dtypes}

@@ -6,7 +6,7 @@ The policy is not asked again, so it cannot adapt to the new conditions.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,7 @@ class Stress:
         """Take the backtests of one market, with a record for each seed and each account."""
         self.simulation = seeds[0][0].simulation
         self._seeds = seeds
+        self._growth_by_fee: dict[float, float] = {}
 
     def growth(self, simulation: Simulation, delay_bars: int = 0, excess: bool = False) -> float:
         """Return the total log return of the recorded decisions, replayed in `simulation` and `delay_bars` bars late.
@@ -109,9 +110,8 @@ class Stress:
         Return None if they lose even with no fee, or still profit at `MAX_FEE_BPS`.
         """
 
-        @cache
         def growth_at(fee_bps: float) -> float:
-            return min(self.growth(with_fee(self.simulation, fee_bps), excess=True), MAX_LOG_GROWTH)
+            return min(self._growth_at_fee(fee_bps), MAX_LOG_GROWTH)
 
         if not growth_at(0) > 0 > growth_at(MAX_FEE_BPS):
             return None
@@ -123,7 +123,10 @@ class Stress:
         """Return the total return at each multiple of the costs and with one bar's delay, and the break-even fee."""
 
         def growth_at(multiple: float) -> float:
-            return self.growth(with_costs(self.simulation, multiple))
+            simulation = with_costs(self.simulation, multiple)
+            if multiple == 0 and self._is_same_as_no_fee(simulation):
+                return self._growth_at_fee(0)  # The search for the break-even fee has begun with this.
+            return self.growth(simulation)
 
         jobs: list[Callable[[], Any]] = [self.break_even_fee_bps, partial(self.growth, self.simulation, delay_bars=1)]
         jobs += [partial(growth_at, multiple) for multiple in COST_MULTIPLES]
@@ -136,6 +139,18 @@ class Stress:
             "delayed_return": _total_return(delayed_growth),
             "break_even_fee_bps": break_even_fee_bps,
         }
+
+    def _growth_at_fee(self, fee_bps: float) -> float:
+        """Return the total log return over the risk-free rate, at this fee. Each fee is replayed only once."""
+        if fee_bps not in self._growth_by_fee:
+            self._growth_by_fee[fee_bps] = self.growth(with_fee(self.simulation, fee_bps), excess=True)
+        return self._growth_by_fee[fee_bps]
+
+    def _is_same_as_no_fee(self, free: Simulation) -> bool:
+        """Return whether the return in a market that is `free` of all costs is the excess return at a fee of 0."""
+        if self._seeds[0][0].span.earns_interest or "spread_bps" in free.panel.frame:
+            return False
+        return free.settings == with_fee(self.simulation, 0).settings
 
 
 def _total_return(growth: float) -> float | None:

@@ -7,14 +7,12 @@ identified only to suggest a fix.
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.legs import LegRecord
-from tradesim.backtesting.run import run_jobs
 from tradesim.validation.artefacts.common import (
     DECISIVE_SHARE,
     Artefact,
@@ -91,8 +89,7 @@ def _is_nearly_all_gone(backtests: Backtests, rest: Evidence) -> bool:
 
 def _fades_quickly(backtests: Backtests) -> bool:
     """Return whether delaying the decisions by a few bars removes most of the profit from market timing."""
-    delayed = run_jobs([partial(backtests.delayed_by, bars) for bars in LONGER_DELAYS], backtests.records)
-    shares_lost = [backtests.share_lost(rest) for rest in delayed]
+    shares_lost = [backtests.share_lost(backtests.delayed_by(bars)) for bars in LONGER_DELAYS]
     return bool(np.mean(shares_lost) >= MIN_SHARE_FADED)
 
 

@@ -16,6 +16,7 @@ from tradesim.market.reading.tables.raw import RawTable
 _PARQUET = b"PAR1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 ARROW_SIGNATURES = (_PARQUET, b"ARROW1", b"FEA1", _ARROW_STREAM)
+MIN_RELEASED_ROWS = 100_000  # Memory is given back after each column that is this long.
 
 
 def read_arrow(file: BarFile, head: bytes) -> list[RawTable]:
@@ -34,9 +35,11 @@ def read_arrow(file: BarFile, head: bytes) -> list[RawTable]:
         frame = table.to_pandas(date_as_object=False, split_blocks=True, self_destruct=True, use_threads=False)
     frame.attrs = attrs
     del table
-    for position, (_, column) in enumerate(frame.items()):
-        if column.dtype.kind in "iufbM":
-            frame.isetitem(position, column.copy())  # Arrow's memory is read-only, and the user may want to edit
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind in "iufbM":  # Arrow's memory is read-only, and the user may want to edit.
+            frame.isetitem(position, frame.iloc[:, position].copy())
+        if len(frame) >= MIN_RELEASED_ROWS:  # The next column's copy can then take this one's place.
+            pa.default_memory_pool().release_unused()
     pa.default_memory_pool().release_unused()
     return tables_from_frame(frame, file.name, "parquet" if is_parquet else "Feather")
 
