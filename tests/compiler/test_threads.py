@@ -37,3 +37,15 @@ def test_an_error_reaches_the_caller_and_leaves_no_thread(failing):
     with pytest.raises(ZeroDivisionError):
         threads.for_each(lambda item: 1 / (item - failing), range(10))
     assert threading.active_count() == before
+
+
+def test_other_threads_keep_to_the_callers_number_of_threads(monkeypatch):
+    caller = threading.get_ident()
+    monkeypatch.setattr(threads, "_thread_count", lambda: 2 if threading.get_ident() == caller else 64)
+    both_running = threading.Barrier(2, timeout=10)
+
+    def available(_):
+        both_running.wait()
+        return threads.available()
+
+    assert threads.for_each(available, range(2)) == [2, 2]

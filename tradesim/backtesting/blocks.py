@@ -7,6 +7,7 @@ import numpy as np
 from tradesim.compiler import threads
 
 BLOCK_CELLS = 2**17
+MAX_THREADS = 4  # that work on blocks of rows, each with a few megabytes
 BLOCK_COLUMNS = 32
 KEPT_BLOCKS = 4  # of columns, since two threads may be reading different ones
 
@@ -21,7 +22,11 @@ def row_blocks(table: np.ndarray) -> Iterator[slice]:
 def by_blocks(function: Callable[[np.ndarray], np.ndarray], table: np.ndarray) -> np.ndarray:
     """Return `function(table)`, for a function that gives a float for each cell and treats each row alone."""
     result = np.empty(table.shape)
-    threads.for_each(lambda rows: np.copyto(result[rows], function(table[rows])), list(row_blocks(table)))
+
+    def fill(rows: slice) -> None:
+        result[rows] = function(table[rows])
+
+    threads.for_each(fill, list(row_blocks(table)), MAX_THREADS)
     return result
 
 

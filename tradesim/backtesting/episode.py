@@ -244,6 +244,8 @@ class Episode(ABC):
         targets = np.ascontiguousarray(plan.targets, np.float64).view()
         targets.flags.writeable = False
         if self._is_lean:
+            assert start == 0
+            assert stop == len(self.span.rows) - 1, "A lean backtest takes all its targets at once."
             self._decisions = targets[:stop]
 
         step = start

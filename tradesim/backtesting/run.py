@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TypeVar
 
-import numba
 import numpy as np
 
 from tradesim.backtesting.baselines import Baseline
@@ -23,7 +22,7 @@ Turn = tuple[Period, Simulation, Sequence[Actor]]
 Answer = TypeVar("Answer")
 
 MIN_THREADED_DECISIONS = 200_000  # in one account. A shorter backtest spends most of its time in Python.
-MAX_RUNNING_JOBS = min(numba.config.NUMBA_NUM_THREADS, 4)  # Each holds a few tables of times by symbols.
+MAX_RUNNING_JOBS = 4  # Each holds a few tables of times by symbols.
 
 # Inside a job, this is the semaphore of which every running job holds one count.
 _job_slots: ContextVar[threading.Semaphore | None] = ContextVar("job_slots", default=None)
@@ -37,7 +36,7 @@ def run_jobs(jobs: Sequence[Callable[[], Answer]], records: Sequence[Record]) ->
     if records[0].decisions.size < MIN_THREADED_DECISIONS:
         return [job() for job in jobs]
     outer_slots = _job_slots.get()
-    slots = outer_slots or threading.Semaphore(MAX_RUNNING_JOBS)
+    slots = outer_slots or threading.Semaphore(min(threads.available(), MAX_RUNNING_JOBS))
 
     def run(job: Callable[[], Answer]) -> Answer:
         token = _job_slots.set(slots)

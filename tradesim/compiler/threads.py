@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -36,6 +36,8 @@ _RUNNER_SIGNATURE = (types.int64,) * 4  # the parameters of `_run_in_parallel`
 
 _threads_started = threading.Event()
 _workqueue_lock = threading.Lock()
+# Numba keeps its count for each thread, so `for_each` passes the caller's on to its own threads.
+_callers_thread_count: ContextVar[int | None] = ContextVar("callers_thread_count", default=None)
 
 
 class TaskBuffer:
@@ -179,14 +181,15 @@ def for_each(work: Callable[[Item], Answer], items: Sequence[Item], max_threads:
     There are as many threads as Numba would use, or `max_threads` if that is fewer. The calling thread is one of them,
     and takes the first item. Unlike Numba's threads, the others exit afterwards, so the process can still fork safely.
     """
-    count = min(_thread_count(), len(items), max_threads or len(items))
+    count = min(available(), len(items), max_threads or len(items))
     if count < 2:
         return [work(item) for item in items]
 
+    context = copy_context()  # It says where notices go.
+    context.run(_callers_thread_count.set, available())
     pool = ThreadPoolExecutor(count - 1)
     try:
-        # The context says where notices go.
-        futures = {place: pool.submit(copy_context().run, work, items[place]) for place in range(1, len(items))}
+        futures = {place: pool.submit(context.copy().run, work, items[place]) for place in range(1, len(items))}
         answers = {0: work(items[0])}
         for place, future in futures.items():
             if future.cancel():  # No other thread has begun it.
@@ -194,6 +197,11 @@ def for_each(work: Callable[[Item], Answer], items: Sequence[Item], max_threads:
         return [answers[place] if place in answers else futures[place].result() for place in range(len(items))]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def available() -> int:
+    """Return the most threads that `for_each` uses, which the user sets as Numba's number of threads."""
+    return _callers_thread_count.get() or _thread_count()
 
 
 def _thread_count() -> int:
