@@ -49,6 +49,7 @@ def test_toml_with_a_byte_order_mark_and_a_bare_date(tmp_path):
         ({"fee": 1, "stoploss": 1}, "Unknown setting 'stoploss'. Did you mean 'stop_loss'?"),
         ({"reward.pln": 1}, "Did you mean 'reward.pnl'?"),
         ({"rewards.pnl": 1}, "Did you mean 'reward.pnl'?"),
+        ({"reward": "pnl"}, "Bad setting reward = 'pnl': it is a group of settings. Set one of reward."),
         ({"spread_bps": -1}, "Bad setting spread_bps = -1"),
         ({"cash": float("nan")}, "Bad setting cash = nan"),
         ({"stop_loss": 5}, "less than 1"),

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from tradesim.errors import InputError, suggest
+from tradesim.errors import InputError, format_list, suggest
 from tradesim.usercode import Code
 
 MAX_ERRORS_SHOWN = 3
@@ -88,10 +88,12 @@ class Settings(BaseModel):
         """Turn one of Pydantic's validation errors into a sentence for the user."""
         name = ".".join(part for part in problem["loc"] if isinstance(part, str))
         value = problem["input"]
+        known = [leaf for leaf, _ in cls.leaves()]
+        if members := [leaf for leaf in known if leaf.startswith(f"{name}.") and problem["type"] == "model_type"]:
+            return f"Bad setting {name} = {value!r}: it is a group of settings. Set one of {format_list(members)}."
         if problem["type"] == "extra_forbidden":
             if isinstance(value, dict) and value:
                 name += f".{next(iter(value))}"
-            known = [leaf for leaf, _ in cls.leaves()]
             hint = suggest(name, known) or suggest(problem["loc"][-1], known)
             return f"Unknown setting {name!r}.{hint or ' docs/reference/settings.md lists the settings.'}"
 
