@@ -13,9 +13,9 @@ class Column(NamedTuple):
 
 
 ACCOUNT_COLUMNS = (
-    Column("total_return", "return", "+,.2%"),
-    Column("cagr", "a year", "+,.2%"),
-    Column("sharpe", "Sharpe", ".2f"),
+    Column("total_return", "return", "+z,.2%"),
+    Column("cagr", "a year", "+z,.2%"),
+    Column("sharpe", "Sharpe", "z.2f"),
     Column("max_drawdown", "drawdown", ".2%"),
     Column("trades", "trades", ","),
     Column("exposure", "exposure", ".0%"),
@@ -24,9 +24,9 @@ ACCOUNT_COLUMNS = (
     Column("final_equity", "equity", ",.2f"),
 )
 LEG_COLUMNS = (
-    Column("profit", "profit", "+,.2f"),
+    Column("profit", "profit", "+z,.2f"),
     Column("costs", "costs", ",.2f"),
-    Column("mean_weight", "mean weight", "+.1%"),
+    Column("mean_weight", "mean weight", "+z.2%"),
     Column("risk_share", "share of risk", "z.1%"),
     Column("turnover", "turnover", ",.1f"),
     Column("trades", "trades", ","),
