@@ -1,13 +1,15 @@
 """Lets Ctrl-C and SIGTERM wait for a moment when the work can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 MAX_DEFERRED = 2  # make and torchrun each pass a signal on, so one Ctrl-C can arrive twice
 SIGNAL_EXIT_BASE = 128  # a shell's exit status for a signal is this plus its number
+STDERR = 2  # its file descriptor
 
 
 class Interrupted(KeyboardInterrupt):
@@ -19,15 +21,18 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def deferred() -> Iterator[list[int]]:
+def deferred(on_ctrl_c: str = "") -> Iterator[list[int]]:
     """Defer SIGINT and SIGTERM during the block, and yield a list to which received signal numbers are appended.
 
     The block should poll that list. A third signal raises `KeyboardInterrupt` at once. Outside the main thread, no
-    handlers are installed.
+    handlers are installed. The line `on_ctrl_c` is printed at the first Ctrl-C, to explain the wait.
     """
     received: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
+        if on_ctrl_c and number == signal.SIGINT and not received:
+            with suppress(OSError):  # A handler cannot use sys.stderr, since it may have interrupted a write to that.
+                os.write(STDERR, f"{on_ctrl_c}\n".encode())
         received.append(number)
         if len(received) > MAX_DEFERRED:
             raise KeyboardInterrupt

@@ -15,7 +15,7 @@ from filelock import FileLock
 from tradesim.compiler import jit
 from tradesim.compiler.enums import IntEnum
 
-COMPILING = "Compiling tradesim's kernels for this machine; they are cached.\n"
+COMPILING = "Compiling tradesim's kernels for this machine; later runs will reuse them.\n"
 HELPER = """
 from tradesim.compiler.jit import rule
 from tradesim.constants import SCALE

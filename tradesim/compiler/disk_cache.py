@@ -33,7 +33,7 @@ class _CompileNotice(event.Listener):
             return
         self.logged = True
         if self.cache_is_writable:
-            outlook = "they are cached"
+            outlook = "later runs will reuse them"
         else:
             outlook = "no cache can be written, so set NUMBA_CACHE_DIR to keep them"
         logger.warning("Compiling tradesim's kernels for this machine; %s.", outlook)

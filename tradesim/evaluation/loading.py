@@ -16,6 +16,7 @@ from tradesim.market.feature_names import FEATURES_VERSION
 from tradesim.market.panel import Panel
 from tradesim.policies.graph import Graph, has_external_data
 from tradesim.policies.imported import OnnxModel
+from tradesim.policies.models import LayeredModel
 from tradesim.policies.placeholder import StrategyPlaceholder
 from tradesim.policies.policy import FORMAT_VERSION, METADATA_KEY, Policy
 from tradesim.policies.versions import selection_periods_of_file
@@ -64,10 +65,11 @@ def load_policy(path: str | PathLike[str]) -> Policy:
         >>> observation, info = env.reset(seed=0)
         >>> action = policy(observation)
     """
-    path = Path(path).expanduser()
-    if path.is_dir():
-        path = _policy_file_in(path)
+    given = Path(path).expanduser()
+    path = _policy_file_in(given) if given.is_dir() else given
     policy = read_policy(path)
+    if given.is_dir() and _is_training(given):
+        notify(f"{given} has not finished training. {_describe_unfinished(policy)}")
     if isinstance(policy.model, StrategyPlaceholder):
         raise InputError(
             f"{path} holds only the name of the strategy {policy.model.code}, since code is never stored. "
@@ -111,11 +113,25 @@ def _policy_file_in(folder: Path) -> Path:
         raise InputError(
             f"{folder} holds a {manifest['command']} of many runs. Give one file of {folder / 'policies'}."
         )
-    if manifest.get("status") == "training":
-        if not (folder / runs.POLICY).exists():
-            raise InputError(f"{folder} has not trained far enough to have a policy. Resume it, or train again.")
-        notify(f"{folder} has not finished training; this is its best policy so far.")
+    if _is_training(folder) and not (folder / runs.POLICY).exists():
+        raise InputError(f"{folder} has not trained far enough to have a policy. Resume it, or train again.")
     return folder / runs.POLICY
+
+
+def _is_training(folder: Path) -> bool:
+    """Return whether the run in this folder is still training, or was stopped before it finished."""
+    return runs.read_manifest(folder).get("status") == "training"
+
+
+def _describe_unfinished(policy: Policy) -> str:
+    """Return a sentence that says what the policy saved by an unfinished run is."""
+    forecast = policy.layout.forecast
+    is_untrained = isinstance(policy.model, LayeredModel) and not any(weight.any() for weight, _ in policy.model.layers)
+    if forecast is None or not is_untrained:
+        return "This is its best policy so far."
+    if forecast.is_nothing:
+        return "It has found no signal to trade so far."
+    return "Its best policy so far is the forecast's band rule, which uses no RL."
 
 
 def _only_decisions_error(path: Path) -> InputError:

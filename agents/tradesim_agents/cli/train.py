@@ -17,6 +17,8 @@ Out = Annotated[
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the unfinished run in --out.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")]
 
+FORECAST_RULE = "the forecast's band rule"
+
 
 def _show_run(result: framework.Result) -> None:
     """Print a finished run: how it trained, which policy it kept, its test beside the baselines, and the verdict."""
@@ -40,7 +42,9 @@ def _show_run(result: framework.Result) -> None:
     returns = f"{tables.figure(result['validation']['return'], '+,.2%')} in validation"
     if "training" in result:
         returns = f"{tables.figure(result['training']['return'], '+,.2%')} in training and {returns}"
-    tables.say(f"Kept {_describe_kept_policy(result)}, which returned {returns}, {dates['validation']}.")
+    kept = _describe_kept_policy(result)
+    why = " No checkpoint of training beat it by more than luck." if kept == FORECAST_RULE and result["steps"] else ""
+    tables.say(f"Kept {kept}, which returned {returns}, {dates['validation']}.{why}")
 
     heading = "Out of sample" if result["out_of_sample"] else "Test period"
     tables.say(f"\n{heading}, {dates['test']}:")
@@ -78,7 +82,7 @@ def _describe_kept_policy(result: framework.Result) -> str:
         averaged = result["validation"].get("checkpoints")
         return f"the mean of {averaged} checkpoints" if averaged else f"step {result['best_step']:,}"
     if _fitted_a_forecast(result):
-        return "the forecast's band rule"
+        return FORECAST_RULE
     return "the policy that it started as" if result["test"]["exposure"] else "the flat policy"
 
 

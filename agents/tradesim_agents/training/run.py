@@ -43,6 +43,7 @@ from tradesim_agents.training.trainer import Diverged, Trainer
 MIN_TRAINING_PER_SAVING = 10
 QUIET_FIT_SECONDS = 1  # a quicker fit needs no progress bar, nor its ten lines in a log
 FIT_PROGRESS_STEPS = 1000
+STOPPING = "Stopping as soon as the run can be saved. To stop at once, press Ctrl-C twice more."
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ def _train_and_test(
     select_local_gpu()
     began_on = folder.manifest.get("device") if folder.is_resumed else None
     device = choose_device(settings, run_plan.problem.simulation, began_on)
-    with process_group(device.device) as ranks, signals.deferred() as received:
+    with process_group(device.device) as ranks, signals.deferred(STOPPING if ranks.is_leader else "") as received:
         forecast_file = folder.path / runs.FORECAST
         stored_forecast = forecast_file if folder.is_resumed and forecast_file.exists() else None
         problem = with_forecast(run_plan.problem, settings, progress.fitting, stored_forecast)

@@ -16,6 +16,7 @@ from tradesim import InputError, runs, storage
 from tradesim.evaluation import load_policy
 from tradesim.market.synthetic import planted_signal
 from tradesim_agents import train
+from tradesim_agents.training import forecasting
 
 pytestmark = pytest.mark.filterwarnings("ignore::tradesim.Notice")
 BARS = planted_signal(3000, 0.4, seed=3)
@@ -111,6 +112,39 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("strength", "mode", "updates", "description"),
+    [
+        (0.4, "auto", 1, "the forecast's band rule, which uses no RL"),
+        (0, "auto", 1, "It has found no signal to trade so far"),
+        (0.4, "off", 5, "This is its best policy so far"),
+    ],
+)
+def test_an_unfinished_run_says_what_its_policy_is(tmp_path, strength, mode, updates, description):
+    bars = planted_signal(3000, strength, seed=3)
+    with pytest.raises(Crash):
+        train(bars, out=tmp_path, forecast={"mode": mode}, on_update=crash_at(updates), **QUICK)
+    with pytest.warns(tradesim.Notice, match=f"has not finished training.*{description}"):
+        load_policy(tmp_path)
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_the_forecasts_fit_is_answered_at_once_and_the_run_is_then_saved(tmp_path, monkeypatch, capfd):
+    fit_forecast = forecasting.fit_forecast
+
+    def interrupted_fit(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # as make passes it on
+        assert capfd.readouterr().err.count("Stopping as soon as the run can be saved") == 1
+        return fit_forecast(*arguments)
+
+    monkeypatch.setattr(forecasting, "fit_forecast", interrupted_fit)
+    with pytest.raises(KeyboardInterrupt, match="Stopped and saved"):
+        train(BARS, out=tmp_path, **QUICK)
+    assert (tmp_path / runs.STATE).exists()
+
+
+@pytest.mark.slow
 def test_a_run_that_diverges_at_once_offers_nothing_that_it_lacks(tmp_path):
     given = {"forecast": {"mode": "off"}, "rollout": {"first_steps": 2048}}  # A forecast's rule would be a policy.
     with pytest.raises(InputError, match=r"in update 1.*Nothing was learned.*--overwrite"):
@@ -126,7 +160,7 @@ def test_a_run_that_diverges_at_once_keeps_the_forecasts_rule_and_not_its_own_we
     given = {"algo": "dqn", "dqn": {"learning_rate": 1e6}, "rollout": {"first_steps": 2048}}
     with pytest.raises(InputError, match=r"in update 1.*Nothing was learned"):
         train(BARS, out=tmp_path, **given, **QUICK)
-    with pytest.warns(tradesim.Notice, match="has not finished training"):
+    with pytest.warns(tradesim.Notice, match="has not finished training.*the forecast's band rule"):
         result = tradesim.backtest(BARS, policy=tmp_path)
     assert result.metrics["trades"] > 0
     assert result.equity.equals(result.forecast_result.equity)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tradesim
+from tests.support.commands import in_process
 from tests.support.commands import tradesim as command
 from tests.support.learners import WITH_FORECAST, make_trainer
 from tradesim import InputError, Notice, runs
@@ -98,11 +99,20 @@ def test_plain_rl_on_few_bars_keeps_the_mean_of_its_checkpoints(tmp_path, monkey
 
 
 @pytest.mark.slow
+def test_the_command_says_why_it_kept_the_forecasts_rule(tmp_path):
+    SIGNAL.to_parquet(bars := tmp_path / "bars.parquet")
+    printed = in_process(f"train '{bars}' --steps 4096 --out '{tmp_path / 'run'}'")
+    assert "Kept the forecast's band rule" in printed
+    assert "No checkpoint of training beat it by more than luck." in printed
+
+
+@pytest.mark.slow
 def test_the_final_fit_learns_from_the_test_bars_and_is_never_out_of_sample(tmp_path):
     SIGNAL.to_parquet(bars := tmp_path / "bars.parquet")
     done = command("train", bars, "--algo", "forecast", "--final", "--out", tmp_path / "run")
     assert str(final := tmp_path / "run" / runs.FINAL) in done.stdout
     assert "the forecast's band rule" in done.stdout
+    assert "No checkpoint" not in done.stdout  # There was no training.
     tested = runs.read_manifest(tmp_path / "run")["result"]
     assert (tested["verdict"], tested["out_of_sample"]) == ("edge", True)
     assert load_policy(final).to_bytes() != load_policy(tmp_path / "run").to_bytes()
