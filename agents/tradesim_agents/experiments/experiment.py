@@ -77,6 +77,10 @@ class Experiment(Generic[StudySettings]):
         """Hold the workers and the folder's lock for a `with` block that makes `run_count` training runs."""
         self._run_count = run_count + int(self.settings.final)
         self._progress = progress
+        if not self.settings.scheduler:
+            # It is chosen here for all the runs, since workers that share the cores would time each other.
+            began_on = self.folder.manifest.get("device")
+            self._device = choose_device(self.settings.training({}), self.simulation, began_on).device
         with closing(self._connect()) as self._workers, self.folder.locked(), signals.deferred() as self._signals:
             if not self.folder.is_resumed:
                 self._begin()
@@ -163,9 +167,11 @@ class Experiment(Generic[StudySettings]):
             notify(message)
 
     def _begin(self) -> None:
-        """Clear the output folder for a new study, and save its settings and a hash of any user-supplied code there."""
+        """Clear the output folder for a new study, and save its settings, its device and a hash of any user's code."""
         stored_settings = self.settings.model_copy(update=dict.fromkeys(PLACEMENT))
-        facts = {"captured": self._fingerprint._asdict()} if self._fingerprint else {}
+        facts: dict[str, Any] = {"captured": self._fingerprint._asdict()} if self._fingerprint else {}
+        if self._device != "auto":
+            facts["device"] = self._device
         self.folder.begin(stored_settings, self._bars, self.simulation.panel, **facts)
 
     def _connect(self) -> Workers:
@@ -175,8 +181,6 @@ class Experiment(Generic[StudySettings]):
             from tradesim_agents.workers.cluster import ClusterWorkers
 
             return ClusterWorkers(bars, self.settings.scheduler)
-        # It is chosen here for all the runs, since workers that share the cores would time each other.
-        self._device = choose_device(self.settings.training({}), self.simulation).device
         default_count = self._default_worker_count()
         return WorkerPool(self.settings.workers or default_count, (bars,), preload=jobs.__name__)
 

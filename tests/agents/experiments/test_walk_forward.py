@@ -12,8 +12,9 @@ import pytest
 
 from tests.support.bars import WARM_UP, random_bars
 from tests.support.commands import json_result
-from tests.support.experiments import QUICK, carry_out, policies, stamps, written
+from tests.support.experiments import QUICK, InProcess, carry_out, policies, stamps, written
 from tradesim import InputError, Notice, backtest, load_bars, runs
+from tradesim.engine import devices
 from tradesim.engine.simulation import Simulation
 from tradesim.evaluation import load_policy
 from tradesim.market.panel import Panel
@@ -107,6 +108,28 @@ def test_a_signal_stops_it_and_it_goes_on_from_there(bars, finished, tmp_path, n
         carry_out("walk-forward", written(planted_signal(3000, 0.5, 1), tmp_path / "b.parquet"), tmp_path, folds=2)
     assert carry_out("walk-forward", None, tmp_path, resume=True) == finished[1]
     assert before.items() < stamps(tmp_path).items()
+
+
+@pytest.mark.parametrize(("first", "later"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_auto_resumes_on_the_device_that_it_began_on_whichever_is_faster_by_then(
+    bars, tmp_path, monkeypatch, first, later
+):
+    def device_of_the_jobs(faster, **given):
+        def stop(workers, name, job, user_code):
+            raise InputError(job.settings.device)
+
+        monkeypatch.setattr(devices, "_faster_device", lambda *_: devices.DeviceChoice(faster, "it was timed"))
+        monkeypatch.setattr(InProcess, "submit", stop)
+        with pytest.raises(InputError) as stopped:
+            carry_out("walk-forward", bars, tmp_path, **given)
+        return str(stopped.value)
+
+    monkeypatch.setattr(devices, "_gpu_problem", lambda: None)
+    monkeypatch.setattr(devices, "_torch_problem", lambda: None)
+    monkeypatch.setattr(devices, "_gpu_name", lambda: "a GPU")
+    assert device_of_the_jobs(first, folds=2, device="auto", num_envs=1024) == first
+    assert device_of_the_jobs(later, resume=True) == first
+    assert device_of_the_jobs(first, resume=True, device=later) == later
 
 
 @pytest.mark.slow
