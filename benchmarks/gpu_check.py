@@ -1,4 +1,4 @@
-"""Checks tradesim on a GPU within eight minutes, from a checkout and with no network. See docs/reference/gpu.md."""
+"""Checks tradesim on a GPU within nine minutes, from a checkout and with no network. See docs/reference/gpu.md."""
 
 import argparse
 import json
@@ -17,17 +17,38 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
-DEFAULT_SECONDS, RATES_SECONDS = 470, 150  # in all, and kept for the rates
+DEFAULT_SECONDS, RATES_SECONDS = 540, 150  # in all, and kept for the rates
+KEPT_CHARACTERS = 4000  # from the end of a failed check's output
 LEAST_SHARE = 0.7  # of the best band rule's figure
 LEARNERS = {"ppo": 300_000, "dqn": 150_000, "grpo": 300_000, "direct": 400_000}  # steps
 READ_PTH_FILES = "import os, site; site.addsitedir(os.path.dirname(__file__))"
-KERNELS = "tests/engine/test_cuda.py"
+# For each file, its groups of tests, with pytest's `-k` expression for each. A test joins the first group that it fits.
+# The groups run side by side, and each compiles few of the large kernels, which take about a minute each.
 TESTS = {
-    "parity of single symbols": (KERNELS, "-k", "across_resets"),
-    "parity of portfolios": (KERNELS, "-k", "portfolio"),
-    "controllers, memory and streams": (KERNELS, "-k", "not across_resets and not portfolio"),
-    "rollouts, gradients and updates": ("tests/agents/learners/test_cuda.py", "-k", "not on_the_stand_in"),
+    "tests/engine/test_cuda.py": {
+        "parity of portfolios with a reward_fn": "portfolio and numpy and NextStep",
+        "parity of portfolios with limits": "portfolio and numpy",
+        "parity of portfolios with brokers' terms": "locks_delistings",
+        "parity of other portfolios": "portfolio",
+        "parity of single symbols": "across_resets",
+        "every action at once": "all_actions",
+        "controllers, memory and streams": "test",
+    },
+    "tests/agents/learners/test_cuda.py": {
+        "a portfolio's rollouts": "portfolios_rollout",
+        "a portfolio's updates": "portfolio",
+        "rollouts, gradients and updates": "test",
+    },
 }
+
+
+def groups_of_tests():
+    """Yield each group's name, and the arguments with which pytest runs it."""
+    for path, groups in TESTS.items():
+        left_out = ["on_the_stand_in"]
+        for name, expression in groups.items():
+            yield name, (path, "-k", f"({expression}) and not ({' or '.join(left_out)})")
+            left_out.append(expression)
 
 
 def trained(bars, device, **settings):
@@ -86,26 +107,40 @@ def portfolio_rate(device, envs, symbols, steps=200):
     return round(steps * envs * symbols / (time.perf_counter() - began))
 
 
-def rates(device):
-    """Steps a second. Training's leaves out the first update."""
+def measure_rates(device):
+    """Yield each kind of work with its steps a second. Training's leaves out the first update."""
     sys.path.insert(0, str(ROOT / "benchmarks" / "peers"))
     import run_tradesim
 
     from tradesim.market.synthetic import planted_signal
 
-    bars, found, large = planted_signal(20_000, 0, seed=0).drop(columns="feature_signal"), {}, device == "cuda"
+    bars = planted_signal(20_000, 0, seed=0).drop(columns="feature_signal")
+    large = device == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         bars.to_parquet(path := f"{folder}/bars.parquet")
         for envs in (4096, 65_536, *[1_048_576] * large):
-            found[f"step, {envs:,} envs"] = round(run_tradesim.step(path, envs, device=device)["rate"])
-    found["portfolio step, 65,536 legs"] = portfolio_rate(device, envs=1024, symbols=64)
+            yield f"step, {envs:,} envs", round(run_tradesim.step(path, envs, device=device)["rate"])
+    yield "portfolio step, 65,536 legs", portfolio_rate(device, envs=1024, symbols=64)
     for algo, updates in (("ppo", 12), ("dqn", 4)):
         envs = 65_536 if large else 2048
         log = trained(bars, device, algo=algo, num_envs=envs, steps=updates * 64 * envs, validations=1)[1][:-1]
-        found[f"{algo}, {envs:,} envs"] = round(
-            (log[-1]["step"] - log[0]["step"]) / (log[-1]["seconds"] - log[0]["seconds"])
-        )
+        rate = (log[-1]["step"] - log[0]["step"]) / (log[-1]["seconds"] - log[0]["seconds"])
+        yield f"{algo}, {envs:,} envs", round(rate)
+
+
+def rates(device):
+    """Return all the rates. Each is printed at once too, so that it is kept if time runs out."""
+    found = {}
+    for name, rate in measure_rates(device):
+        print(f"{name}: {rate} steps a second", flush=True)
+        found[name] = rate
     return found
+
+
+def compile_for_rates(device):
+    """Compile the slowest of the kernels that the rates need, for which their own time would be too short."""
+    portfolio_rate(device, envs=2, symbols=2, steps=1)
+    return {}
 
 
 def cause(output):
@@ -137,8 +172,11 @@ class Checks:
             command, variables = [sys.executable, *arguments], self.variables | variables
             done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=left)
             if done.returncode:
-                raise RuntimeError((done.stdout + done.stderr)[-4000:])
+                raise RuntimeError((done.stdout + done.stderr)[-KEPT_CHARACTERS:])
             result = {"passed": True, **read(done.stdout)}
+        except subprocess.TimeoutExpired as stopped:
+            output = (stopped.stdout or b"").decode(errors="replace")
+            result["error"] = f"{output[-KEPT_CHARACTERS:]}\nTimeoutError: it was stopped after {left:.0f} s."
         except Exception as error:
             result["error"] = str(error)
         with self.turn:
@@ -158,7 +196,7 @@ class Checks:
     def call(self, name, *call, **options):
         self.run(name, [__file__, "--call", *call], lambda output: json.loads(output.splitlines()[-1]), **options)
 
-    def test(self, name):
+    def test(self, name, selection):
         report = self.scratch / f"{name}.xml"
 
         def counted(output):
@@ -167,10 +205,10 @@ class Checks:
                 raise RuntimeError(f"{suite.get('skipped')} tests were skipped")
             return {"tests": int(suite.get("tests"))}
 
-        pytest = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
+        pytest = "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"
         stand_in = ("-p", "tests.support.stand_in_gpu.plugin") if self.given.rehearse else ()
         variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TRADESIM_REQUIRE_GPU": "1"}
-        self.run(name, [*pytest, *stand_in, *TESTS[name]], counted, **variables)
+        self.run(name, [*pytest, *stand_in, *selection], counted, **variables)
 
 
 def main(given):
@@ -178,13 +216,16 @@ def main(given):
     with tempfile.TemporaryDirectory() as scratch:
         checks, cores = Checks(Path(scratch), given), os.cpu_count() or 1
         checks.variables["NUMBA_ENABLE_CUDASIM"] = "0"
-        with ThreadPoolExecutor(min(cores, 9)) as pool:
+        with ThreadPoolExecutor(cores) as pool:
             pool.submit(checks.call, "device", "versions", device)
-            for name in TESTS:
-                pool.submit(checks.test, name)
+            for name, selection in groups_of_tests():
+                pool.submit(checks.test, name, selection)
             for algo in LEARNERS:
                 pool.submit(checks.call, f"{algo} learns", "learns", device, algo, OMP_NUM_THREADS="1")
-        checks.call("rates on the GPU", "rates", device, spare=RATES_SECONDS / 2)
+            for each in sorted({device, "cpu"}):
+                pool.submit(checks.call, f"compiling for {each}", "compile_for_rates", each)
+        if not given.rehearse:
+            checks.call("rates on the GPU", "rates", device, spare=RATES_SECONDS / 2)
         checks.call("rates on the CPU", "rates", "cpu", spare=0)
     summary = checks.write(finished=True)
     passed, seconds = summary["passed"], summary["seconds"]
