@@ -148,16 +148,17 @@ class Dqn:
         # A policy that is already sensible has no need to start by acting at random.
         starts_sensible = problem.has_trained_parent or bool(band_rule.weight)
         self.initial_epsilon = self.config.epsilon if starts_sensible else 1.0
+        # Like the learning rate, these schedules' values are tensors, since a CUDA graph would freeze a plain number.
+        self._epsilon = torch.zeros((), device=device)
+        self._importance_exponent = torch.zeros((), device=device)
         # The action that each env is exploring with, or GREEDY.
         self.exploring = torch.randint(self.num_actions, (envs,), generator=self.generator, device=device)
 
     def update(self, step: int) -> tuple[int, dict[str, Tensor]]:
         """Collect one rollout, store it, and learn from the replay. Return the env steps taken, and statistics."""
         assert self.config.gamma is not None
-        progress = step / self.settings.steps
-        epsilon = self.epsilon(progress)
-        self.optimiser.set_learning_rate(self.config.learning_rate * (1 - progress))
-        rollout = self.collect(self.draw_exploration(self.collector.next_length(step), epsilon))
+        self.follow_schedules(step / self.settings.steps)
+        rollout = self.collect(self.draw_exploration(self.collector.next_length(step), self._epsilon))
         bonuses = self.collector.diversity_bonus(rollout, rollout.actions.long())
         target_settings = TargetSettings(self.config.gamma, bonuses, self.collector.reward_unit)
 
@@ -166,12 +167,18 @@ class Dqn:
         losses = []
         for part in table.flatten(0, 1).split(self.replay.capacity // 2):  # a rollout may be longer than the replay
             self.replay.add(part)
-            losses += self.optimise(len(part), target_settings, progress)
+            losses += self.optimise(len(part), target_settings)
         loss, reference_kl = torch.stack(losses).view(-1, 2).mean(0) if losses else noise.new_zeros(2)
 
         self.collector.controllers.after_update(noise, entropy=torch.zeros_like(noise), kl=reference_kl)
-        statistics = {"loss": loss, "epsilon": loss.new_full((), epsilon)}
+        statistics = {"loss": loss, "epsilon": self._epsilon.clone()}
         return self.collector.finish_update(step, rollout, statistics, self.optimiser.weights)
+
+    def follow_schedules(self, progress: float) -> None:
+        """Set the learning rate, ε and the replay's β for when the fraction `progress` of the training is done."""
+        self.optimiser.set_learning_rate(self.config.learning_rate * (1 - progress))
+        self._epsilon.fill_(self.epsilon(progress))
+        self._importance_exponent.fill_(INITIAL_IMPORTANCE_EXPONENT + (1 - INITIAL_IMPORTANCE_EXPONENT) * progress)
 
     # Collecting
 
@@ -180,7 +187,7 @@ class Dqn:
         decayed = min(progress / self.config.explore_share, 1)
         return self.initial_epsilon + (self.config.epsilon - self.initial_epsilon) * decayed
 
-    def draw_exploration(self, steps: int, epsilon: float) -> Tensor:
+    def draw_exploration(self, steps: int, epsilon: Tensor | float) -> Tensor:
         """Draw the next rollout's ε-greedy choices, as a (steps, envs) tensor of random actions or the marker `GREEDY`.
 
         Every action's outcome is known anyway, so exploring only brings the envs to states that the policy would not.
@@ -231,7 +238,7 @@ class Dqn:
 
     # Learning
 
-    def optimise(self, new_transitions: int, target_settings: TargetSettings, progress: float) -> list[Tensor]:
+    def optimise(self, new_transitions: int, target_settings: TargetSettings) -> list[Tensor]:
         """Take gradient steps on replayed batches, and return each batch's loss followed by its KL divergence.
 
         The number of transitions replayed is `new_transitions` times the `replay_ratio` setting.
@@ -241,7 +248,7 @@ class Dqn:
         self.replay_debt += new_transitions * self.config.replay_ratio
         batch_count, self.replay_debt = divmod(self.replay_debt, batch_size)
 
-        exponent = INITIAL_IMPORTANCE_EXPONENT + (1 - INITIAL_IMPORTANCE_EXPONENT) * progress
+        exponent = self._importance_exponent
         rows_by_batch, weights_by_batch = self.replay.draw(int(batch_count), batch_size, exponent, self.generator)
         losses: list[Tensor] = []
         for rows, weights in zip(rows_by_batch, weights_by_batch, strict=True):
@@ -279,7 +286,7 @@ class Dqn:
 
     def restore(self, arrays: Arrays) -> None:
         """Load a checkpoint's weights, optimiser state and replay buffer, so that training resumes where it stopped."""
-        self.replay.added = int(arrays["replay.added"])
+        self.replay.set_added(int(arrays["replay.added"]))
         self.replay_debt = float(arrays["owed"])
         self.collector.restore(arrays, self._checkpointed())
 

@@ -44,9 +44,15 @@ class ReplayBuffer:
         self.added = 0  # rows, including those that have since been overwritten
         self._fetched = self.table.new_empty(0, self.table.shape[1])  # the latest batch
         self._fetched_fields = self.unpack(self._fetched)
+        self._added_on_device = torch.zeros((), dtype=torch.int64, device=device)  # a CUDA graph would freeze `added`
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
+
+    def set_added(self, added: int) -> None:
+        """Record how many rows have been added in all, which says where the next one goes."""
+        self.added = added
+        self._added_on_device.fill_(added)
 
     def unpack(self, table: Tensor) -> Transitions:
         """Split a 2-D tensor with one transition per row into named views, such as observations and rewards."""
@@ -66,21 +72,22 @@ class ReplayBuffer:
         batches = [self._fetched_fields]
         for ahead in range(self.num_envs, steps * self.num_envs, self.num_envs):
             later = self.unpack(self.table.index_select(0, (rows + ahead) % self.capacity))
-            rows_added_since = (self.added - 1 - rows) % self.capacity
+            rows_added_since = (self._added_on_device - 1 - rows) % self.capacity
             later.valid.mul_(rows_added_since >= ahead)
             batches.append(later)
         return batches
 
     def add(self, table: Tensor) -> None:
         """Store a table of transitions over the oldest ones. They start with the highest priority of any so far."""
-        rows = torch.arange(self.added, self.added + len(table), device=table.device) % self.capacity
+        rows = (self._added_on_device + torch.arange(len(table), device=table.device)) % self.capacity
         self.table.index_copy_(0, rows, table)
         first_priority = self.priorities.max().clamp_min(PRIORITY_OFFSET) if self.prioritised else 1.0
         self.priorities[rows] = first_priority * self.unpack(table).valid
         self.added += len(table)
+        self._added_on_device += len(table)
 
     def draw(
-        self, batch_count: int, batch_size: int, importance_exponent: float, generator: torch.Generator
+        self, batch_count: int, batch_size: int, importance_exponent: Tensor | float, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """Return random rows for several batches, and the rows' weights in the loss, both (batch_count, batch_size).
 
