@@ -17,8 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.support import stand_in_gpu
+from tests.support.bars import several
 from tests.support.learners import make_trainer
 from tests.support.panels import EVERY_LIMIT, ragged, with_members
+from tradesim import load_bars
 from tradesim.engine import cuda
 from tradesim.engine.batch import AllActions
 from tradesim.engine.buffers import Cursor, Value
@@ -27,6 +29,7 @@ from tradesim.market.synthetic import planted_signal
 from tradesim_agents.control import rules
 from tradesim_agents.control.slots import Slot
 from tradesim_agents.learners.fused.gpu import kernels as learner_kernels
+from tradesim_agents.learners.fused.gpu import portfolio_kernels
 
 ARCHITECTURES = {"sm_80": (8, 0, ""), "sm_90a": (9, 0, "a")}  # as numba-cuda names an A100 and an H100
 RULES = {"defaults": {}, "stops": {"stop_loss": 0.1}, "brokers' terms": {"limit_bps": 1}}
@@ -67,6 +70,13 @@ def learner_kernel(name, action_type):
     return learner_kernels.rollout_kernel(learner._head, learner.collector.envs.batch.variant)
 
 
+def portfolio_learner_kernel(name):
+    bars = several(**{f"S{seed}": planted_signal(600, 0.5, seed) for seed in range(3)})
+    learner = make_trainer(load_bars(bars), device="cuda", portfolio=True, num_envs=8, **RULES["stops"]).learner
+    learner.collect(1)
+    return portfolio_kernels.decide_kernel(learner._head) if name == "decide" else portfolio_kernels.record_kernel()
+
+
 def controller_kernel(controller):
     device = cuda.Cuda()
     device.run_once(controller, device.put(np.zeros(len(Slot), np.float32)))
@@ -84,6 +94,7 @@ def kernels():
     for name in ("rollout", "sample", "gradient"):
         for actions in ("discrete", "continuous"):
             named[f"{name}, {actions}"] = partial(learner_kernel, name, actions)
+    named |= {f"legs, {name}": partial(portfolio_learner_kernel, name) for name in ("decide", "record")}
     return named | {rule.__name__: partial(controller_kernel, rule) for rule in CONTROLLERS}
 
 

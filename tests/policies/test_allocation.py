@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from tradesim.engine.settings import MarketSettings
 from tradesim.policies import NoTradeBand, RiskAllocation
-from tradesim_agents.learners.risk import invert_with_torch
+from tradesim_agents.learners.risk import invert_on_gpu, invert_with_torch
 
 RANDOM = np.random.default_rng(0)
 SYMBOLS = 12
@@ -86,13 +86,14 @@ def test_the_symbols_order_changes_nothing():
     assert_allclose(shuffled, allocation().centres(SIGNALS)[order], atol=1e-12)
 
 
-def test_torch_gives_the_same_positions_with_a_gradient():
+@pytest.mark.parametrize("invert", [invert_with_torch, invert_on_gpu])
+def test_torch_gives_the_same_positions_with_a_gradient(invert):
     settings = MarketSettings.parse({"portfolio": True, "max_net": 0, "max_beta": 0})
     positions = RANDOM.normal(size=SYMBOLS)
     arrays = (LISTED, VOLATILITY, LOADINGS, positions, SIGNALS)
     listed, volatility, loadings, held, signals = (torch.tensor(np.array([each, each])) for each in arrays)
     scores = torch.zeros_like(signals, requires_grad=True)
-    in_torch = RiskAllocation(settings, listed, volatility, loadings, 0.5, invert_with_torch)
+    in_torch = RiskAllocation(settings, listed, volatility, loadings, 0.5, invert)
     shares = in_torch.next_shares(BAND, scores, held, signals)
     expected = allocation(max_net=0, max_beta=0).next_shares(BAND, 0.0, positions, SIGNALS)
     assert_allclose(shares.detach(), [expected, expected], atol=1e-12)

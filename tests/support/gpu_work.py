@@ -11,7 +11,7 @@ from tests.support.stand_in_gpu import driver
 FREE = ("empty", "new_empty", "_unsafe_view", "unsafe_split", "lift_fresh", "_local_scalar_dense")
 # These make the host wait: they read a value, give a shape that depends on values, or check their result.
 READS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique", "unique", "bincount", "equal", "is_nonzero")
-CHECKS = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd")
+CHECKS = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_inv_ex")  # the last, beyond 16 rows
 FROM_HOST = ("lift_fresh",)  # a tensor made of Python's or NumPy's values, whose copy to a GPU waits too
 
 
@@ -23,6 +23,7 @@ class GpuWork:
 
     def __init__(self):
         self.shapes = []  # for each launch by torch, the operation's name and the shapes of its tensors
+        self.numbers = []  # for each of those launches, its arguments that are plain numbers
         self.waits = []  # their causes
         self.kernel_launches = 0  # of tradesim's own kernels
         self._modes = (_HostReads(self), _Operations(self))
@@ -61,6 +62,7 @@ class _Operations(TorchDispatchMode):
         if not (function.is_view or name.startswith(FREE)):
             values = tree_leaves((arguments, keywords, result))
             self.work.shapes.append((name, [value.shape for value in values if isinstance(value, torch.Tensor)]))
+            self.work.numbers.append([value for value in values if isinstance(value, int | float)])
         return result
 
 

@@ -6,6 +6,7 @@ from .batch import AllActions as AllActions
 from .batch import split_mix as split_mix
 from .buffers import Cursor as Cursor
 from .buffers import Flag as Flag
+from .buffers import LegValue as LegValue
 from .buffers import Moment as Moment
 from .buffers import Output as Output
 from .buffers import Value as Value
@@ -17,7 +18,10 @@ from .contract_settings import CONTRACT_TERMS as CONTRACT_TERMS
 from .contract_settings import STOPS as STOPS
 from .cuda import cuda_env_step as cuda_env_step
 from .cuda import cuda_kernel as cuda_kernel
+from .cuda_team import MAX_TEAM as MAX_TEAM
+from .cuda_team import place_in_team as place_in_team
 from .cuda_team import team_number as team_number
+from .cuda_team import team_size_for as team_size_for
 from .device_trial import Trial as Trial
 from .devices import DeviceChoice as DeviceChoice
 from .devices import select_device as select_device
@@ -62,6 +66,7 @@ from .settings import MarketSettings as MarketSettings
 from .simulation import Simulation as Simulation
 from .sizing import changes_target as changes_target
 from .step import advance as advance
+from .team import team_sum as team_sum
 from .types import REASONS as REASONS
 from .types import Array as Array
 from .types import Event as Event

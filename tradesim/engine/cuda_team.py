@@ -37,6 +37,12 @@ def team_number() -> int:
 
 
 @rule
+def place_in_team() -> int:
+    """Return the calling thread's number within its team, from 0."""
+    return cuda.threadIdx.x
+
+
+@rule
 def _team_lanes() -> int:
     """Return a mask with a bit for each thread of the caller's warp that is in its team."""
     lanes = min(cuda.blockDim.x, WARP)

@@ -3,6 +3,10 @@
 from .actor import Actor as Actor
 from .allocation import Allocation as Allocation
 from .allocation import RiskAllocation as RiskAllocation
+from .allocation import risk_centres as risk_centres
+from .allocation import shares_toward as shares_toward
+from .allocation import sum_over_symbols as sum_over_symbols
+from .allocation import through_factors as through_factors
 from .band import NoTradeBand as NoTradeBand
 from .band import action_score as action_score
 from .band import band_centre as band_centre

@@ -9,9 +9,24 @@ from tradesim.market import RiskModel, portfolio_variance
 
 
 def invert_with_torch(matrices: Tensor) -> Tensor:
-    """Return the inverse of I + M for each matrix M, without making the host wait for a GPU."""
+    """Return the inverse of I + M for each matrix M."""
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     return torch.linalg.inv_ex(identity + matrices).inverse
+
+
+def invert_on_gpu(matrices: Tensor) -> Tensor:
+    """Return the inverse of I + M for each positive semidefinite matrix M, without making the host wait for a GPU.
+
+    `inv_ex` would give a batch of matrices with over 16 rows to the library MAGMA, and wait for it. A Cholesky
+    factorisation and a triangular solve stay on torch's stream.
+    """
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    factors = torch.linalg.cholesky_ex(identity + matrices).L
+    inverse_factors = torch.linalg.solve_triangular(factors, identity, upper=False)
+    return inverse_factors.mT @ inverse_factors
+
+
+INVERT_BY_DEVICE = {"cpu": invert_with_torch, "cuda": invert_on_gpu}
 
 
 class RiskTensors(NamedTuple):

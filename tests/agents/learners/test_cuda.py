@@ -70,6 +70,32 @@ def test_a_rollout_in_one_launch_equals_one_taken_step_by_step(learner):
     assert rollout.ended.any()
 
 
+@pytest.mark.parametrize(
+    ("symbols", "given"),
+    [
+        (5, {"forecast.mode": "off", "rebalance": 2}),
+        (37, {"max_net": 0, "max_beta": 0, "portfolio_vol": 0.1, "impact_bps": 5}),
+    ],
+)
+def test_a_portfolios_rollout_from_kernels_equals_one_taken_in_torch(symbols, given):
+    # The symbols' bars end at different times.
+    frames = {f"S{seed}": planted_signal(300 - 100 * (seed % 3 == 1), 0.5, seed) for seed in range(symbols)}
+    given = {"device": "cuda", "episode_bars": 5, "hidden": "8", "reward.drawdown": 1} | WITH_FORECAST | given
+    bars = tradesim.load_bars(several(**frames))
+    with_kernels, in_torch = (make_trainer(bars, **PORTFOLIO | given).learner for _ in range(2))
+    with_kernels.collector.envs.step = None
+
+    with torch.no_grad():
+        collected = with_kernels.collect(16)
+        expected = ppo.Ppo.collect(in_torch, 16)
+    torch.testing.assert_close(collected, expected, rtol=1e-4, atol=1e-4)
+    rollout, _ = collected
+    listed = rollout.observations[..., in_torch.collector.envs.observation_names.index("listed")]
+    assert listed.unique().tolist() == [0, 1]
+    assert rollout.ended[listed == 1].any()
+    assert rollout.rewards.std() > 0.1
+
+
 @pytest.mark.parametrize("learner", [*IN_ONE_LAUNCH, "portfolio ppo"])
 def test_the_kernels_update_as_plain_torch_does(learner, monkeypatch):
     with_kernels = trainer_on("cuda", learner)
@@ -114,7 +140,7 @@ def test_an_update_on_the_stand_in_agrees_with_the_cpu(learner):
     assert trainer_on("cuda", learner).advance() | {"seconds": 0} == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.parametrize("learner", IN_ONE_LAUNCH)
+@pytest.mark.parametrize("learner", [*IN_ONE_LAUNCH, "portfolio ppo"])
 def test_on_the_stand_in_a_64_step_update_takes_under_1400_launches(learner):
     only_on_the_stand_in()
     trainer = trainer_on("cuda", learner, hidden="8,8", **{"rollout.fixed_steps": 2048, "ppo.target_kl": 1e9})
@@ -150,6 +176,24 @@ def test_on_the_stand_in_every_update_of_direct_has_the_same_shapes(learner):
         with work:
             trainer.learner.update(0)
     assert works[0].shapes == works[1].shapes
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_on_the_stand_in_only_the_schedules_pass_numbers_that_change_between_updates(learner):
+    only_on_the_stand_in()
+    given = {"dqn.n_step": 2, "dqn.replay_size": 288, "dqn.batch_size": 64} if learner == "dqn" else {}
+    trainer = trainer_on("cuda", learner, **given)
+    for _ in range(2):  # which fills DQN's replay
+        trainer.advance()
+    first, second = GpuWork(), GpuWork()
+    for work, step in ((first, 1000), (second, 2000)):
+        with work:
+            trainer.learner.update(step)
+    launches = zip(first.shapes, first.numbers, second.numbers, strict=True)
+    changed = [operation for operation, before, after in launches if before != after]
+    # A schedule sets or scales one value on the GPU.
+    assert changed
+    assert all(name in ("fill_", "mul_") and shapes[0] == () for name, shapes in changed), changed
 
 
 @pytest.mark.filterwarnings("ignore:Using the CPU")

@@ -145,7 +145,8 @@ class Direct:
         window_bars = config.bars or min(max(REBALANCES_PER_WINDOW * move_bars, MIN_WINDOW_BARS), MAX_WINDOW_BARS)
         # A gradual policy's position comes from many earlier decisions. So each window follows as many bars again,
         # which are traded and not scored. Otherwise its first position would be had at once, and for nothing.
-        self.sampler = WindowSampler(problem, window_bars * (2 if self.network.is_gradual else 1), self.generator)
+        traded_bars = window_bars * (2 if self.network.is_gradual else 1)
+        self.sampler = WindowSampler(problem, traded_bars, self.generator, context.device)
         self.warm_up_bars = self.sampler.steps // 2 if self.network.is_gradual else 0
         self.maximises_growth = problem.maximises_growth
         self.steps_per_window = self.sampler.steps * len(simulation.panel.symbols) * context.ranks.size

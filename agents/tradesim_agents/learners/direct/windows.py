@@ -12,7 +12,7 @@ from tradesim.policies import Allocation, RiskAllocation
 from tradesim_agents.learners.control_variate import removed_residuals
 from tradesim_agents.learners.direct.ledger import BarRates
 from tradesim_agents.learners.problem import Problem
-from tradesim_agents.learners.risk import RiskHistory, RiskTensors, invert_with_torch
+from tradesim_agents.learners.risk import INVERT_BY_DEVICE, RiskHistory, RiskTensors
 
 
 class Windows(NamedTuple):
@@ -40,11 +40,12 @@ class WindowSampler:
     If each symbol trades in an account of its own, the accounts are treated as equal parts of one portfolio.
     """
 
-    def __init__(self, problem: Problem, window_bars: int, generator: torch.Generator) -> None:
+    def __init__(self, problem: Problem, window_bars: int, generator: torch.Generator, device: str) -> None:
         self.simulation = simulation = problem.simulation
         panel = simulation.panel
         market = simulation.market
         self.generator = generator
+        self._invert = INVERT_BY_DEVICE[device]
         self.settings = settings = simulation.settings
         self.is_portfolio = settings.portfolio
         assert simulation.layout is not None
@@ -125,9 +126,7 @@ class WindowSampler:
         if risk is None or not self.layout.risk:
             return Allocation(self.settings, listed)
         correlation_kept = self.layout.correlation_kept
-        return RiskAllocation(
-            self.settings, listed, risk.volatility, risk.loadings, correlation_kept, invert_with_torch
-        )
+        return RiskAllocation(self.settings, listed, risk.volatility, risk.loadings, correlation_kept, self._invert)
 
     def _inputs(self, rows: Tensor, forecast: Tensor) -> Tensor:
         """Return the network's input at each bar in `rows`: the features of the last `window` bars, oldest first.

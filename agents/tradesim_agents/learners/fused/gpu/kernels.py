@@ -111,7 +111,7 @@ def _target_of(action: float, target_range: tuple[float, float]) -> float:
 
 
 @cache
-def _chooser(head: Head) -> Callable[..., None]:
+def chooser(head: Head) -> Callable[..., None]:
     """Return the function that samples one row's action from an actor with this head."""
     is_discrete, width = head
     sample = epilogues.sample_categorical if is_discrete else epilogues.sample_normal
@@ -133,7 +133,7 @@ def _chooser(head: Head) -> Callable[..., None]:
 @cache
 def sample_kernel(head: Head) -> Any:
     """Return the kernel that samples an action for each row of inputs."""
-    choose = _chooser(head)
+    choose = chooser(head)
 
     def sample_cuda(actor: ActorArguments, inputs: Array, choices: Choices) -> None:
         row = team_number()
@@ -146,7 +146,7 @@ def sample_kernel(head: Head) -> Any:
 @cache
 def rollout_kernel(head: Head, variant: Variant) -> Any:
     """Return the kernel in which each thread takes one env through a whole rollout, of `length[0]` steps."""
-    choose = _chooser(head)
+    choose = chooser(head)
     step_env = cuda_env_step(variant)
 
     def rollout_cuda(

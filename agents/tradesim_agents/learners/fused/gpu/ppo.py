@@ -15,6 +15,7 @@ from tradesim_agents.learners.fused import probe
 from tradesim_agents.learners.fused.checked_ppo import CheckedPpo
 from tradesim_agents.learners.fused.gpu import kernels
 from tradesim_agents.learners.fused.gpu.kernels import ActorArguments, Choices, Head, LossBuffers, LossSettings
+from tradesim_agents.learners.fused.gpu.portfolio import PortfolioRollouts
 from tradesim_agents.learners.fused.ppo_epilogues import Term
 from tradesim_agents.learners.grpo import Grpo
 from tradesim_agents.learners.learner import LearnerContext
@@ -38,8 +39,12 @@ class CudaPpo(CheckedPpo):
 
     def collect(self, steps: int) -> tuple[Rollout, Tensor]:
         """Run the actor in every env for `steps` steps. Return the rollout, and its actions' log probabilities."""
-        if self.settings.portfolio:  # torch turns its scores into weights at each step
-            return super().collect(steps)
+        if self.settings.portfolio:
+            if self._portfolio_rollouts is None:
+                return super().collect(steps)
+            noise = self.actor.draw_noise(steps, self.collector.num_envs, self.generator)
+            return self._portfolio_rollouts.collect(noise)
+
         launch, length, noise, log_probs = self._rollout_launch
         length.fill_(steps)
         noise[:steps] = self.actor.draw_noise(steps, self.collector.num_envs, self.generator)
@@ -112,6 +117,14 @@ class CudaPpo(CheckedPpo):
         arguments = (length, actor, noise, log_probs, batch.step_arguments, collector.buffers)
         launch = self._gpu.launcher(kernels.rollout_kernel(self._head, batch.variant), collector.num_envs, *arguments)
         return launch, length, noise, log_probs
+
+    @cached_property
+    def _portfolio_rollouts(self) -> PortfolioRollouts | None:
+        """What collects a portfolio's rollouts with kernels, or None if they do not cover this portfolio."""
+        if not PortfolioRollouts.covers(self.collector.problem.simulation):
+            return None
+        actor = self._actor_arguments(self.collector.num_envs, self.actor.band_rule)
+        return PortfolioRollouts(self.collector, self._head, actor)
 
     def _bind_sampler(self, rows: int, band_rule: BandRule) -> tuple[Launch, Tensor, Choices]:
         """Return a launch that samples actions for this many rows, with the buffers of its inputs and its choices."""
