@@ -74,22 +74,24 @@ def test_a_rollout_in_one_launch_equals_one_taken_step_by_step(learner):
     ("symbols", "given"),
     [
         (5, {"forecast.mode": "off", "rebalance": 2}),
-        (37, {"max_net": 0, "max_beta": 0, "portfolio_vol": 0.1, "impact_bps": 5}),
+        (37, {"max_net": 0, "max_beta": 0, "portfolio_vol": 0.1, "impact_bps": 5, "universe_top": 20}),
     ],
 )
 def test_a_portfolios_rollout_from_kernels_equals_one_taken_in_torch(symbols, given):
-    # The symbols' bars end at different times.
-    frames = {f"S{seed}": planted_signal(300 - 100 * (seed % 3 == 1), 0.5, seed) for seed in range(symbols)}
+    rows = (slice(None), slice(160), slice(60, None))  # a third of the symbols end early, and a third list late
+    frames = {f"S{seed}": planted_signal(300, 0.5, seed).iloc[rows[seed % 3]] for seed in range(symbols)}
     given = {"device": "cuda", "episode_bars": 5, "hidden": "8", "reward.drawdown": 1} | WITH_FORECAST | given
     bars = tradesim.load_bars(several(**frames))
     with_kernels, in_torch = (make_trainer(bars, **PORTFOLIO | given).learner for _ in range(2))
     with_kernels.collector.envs.step = None
 
-    with torch.no_grad():
-        collected = with_kernels.collect(16)
-        expected = ppo.Ppo.collect(in_torch, 16)
-    torch.testing.assert_close(collected, expected, rtol=1e-4, atol=1e-4)
-    rollout, _ = collected
+    for _ in range(2):
+        with torch.no_grad():
+            rollout, log_probs = with_kernels.collect(10)
+            expected = ppo.Ppo.collect(in_torch, 10)
+        torch.testing.assert_close((rollout, log_probs), expected, rtol=1e-4, atol=1e-4)
+        for learner, collected in ((with_kernels, rollout), (in_torch, expected[0])):
+            learner.collector.finish_update(0, collected, {"loss": 0}, learner.optimiser.weights)
     listed = rollout.observations[..., in_torch.collector.envs.observation_names.index("listed")]
     assert listed.unique().tolist() == [0, 1]
     assert rollout.ended[listed == 1].any()
