@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import replace
 from importlib import import_module
+from importlib.resources import files
 from importlib.util import find_spec
 
 import numpy as np
@@ -340,3 +341,6 @@ def test_any_of_500_symbols_can_be_charted_and_the_best_and_worst_come_first(rea
     own = result.history[result.history["symbol"] == ranking[250]]
     assert reader.drawn("price", "close").to_numpy() == pytest.approx(own["close"].to_numpy(), rel=1e-8)
     assert reader.clipped_tables() == []
+    script = files("tradesim.report").joinpath("scripts/format.js").read_text(encoding="utf-8")
+    amounts = page.evaluate(f"() => {{ {script}; return [0, 0.00123, -0.004, 1234.5].map(money); }}")
+    assert amounts == ["0.00", "0.0012", "-0.0040", "1,234.50"]

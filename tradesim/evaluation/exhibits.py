@@ -234,7 +234,8 @@ def _symbols(comparison: Comparison, symbols: pd.DataFrame) -> Exhibit:
         note = "From the best to the worst. Profits are after costs."
     else:
         note = "From the best to the worst. Each row is that symbol's own account."
-    return Exhibit("Symbols", table.reset_index(names="symbol"), note, Chapter.TRADING, is_ranking=True)
+    formats = {"yearly_turnover": ("Turnover a year", ",.3f")}  # Each of many symbols has a small part of it.
+    return Exhibit("Symbols", table.reset_index(names="symbol"), note, Chapter.TRADING, formats, is_ranking=True)
 
 
 def _best_and_worst_trades(comparison: Comparison) -> Exhibit:

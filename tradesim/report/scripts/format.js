@@ -13,12 +13,17 @@ const TWO_DECIMALS = { minimumFractionDigits: 2, maximumFractionDigits: 2 };
 const withCents = numberFormat(TWO_DECIMALS);
 const whole = numberFormat({ maximumFractionDigits: 0 });
 const compact = numberFormat({ notation: "compact", maximumSignificantDigits: 3 });
+const twoDigits = numberFormat({ minimumSignificantDigits: 2, maximumSignificantDigits: 2 });
 const sevenDigits = numberFormat({ maximumSignificantDigits: 7 });
 
-/** Formats money. A large amount loses its decimals and a huge one gets an exponent, since eight digits are stored. */
+/**
+ * Formats money. A large amount loses its decimals and a huge one gets an exponent, since eight digits are stored.
+ * Less than a cent, such as the cost of a wide portfolio's small fill, keeps two significant digits.
+ */
 function money(value) {
   const size = Math.abs(value);
   if (size >= 1e8) return value.toExponential(6);
+  if (size > 0 && size < 0.01) return twoDigits(value);
   return size >= 1e6 ? whole(value) : withCents(value);
 }
 
