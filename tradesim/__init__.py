@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tradesim.strategies.strategy import Strategy
 
 __all__ = ["InputError", "Notice", "Strategy", "backtest", "load_bars", "orders"]
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 # These load pandas and Numba, so they are imported when they are first used.
 __getattr__, _, _ = lazy_loader.attach(
