@@ -47,12 +47,17 @@ def _put_in_place(scratches: list[Path], paths: list[Path]) -> None:
     moves = {scratches[0]: paths[0]}
     moves |= {scratch: path for scratch, path in zip(scratches, paths, strict=True) if scratch.exists()}
     for scratch in moves:
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        _sync_file(scratch)
     for path in paths[1:]:
         path.unlink(missing_ok=True)
     for scratch, path in moves.items():
         scratch.replace(path)
+
+
+def _sync_file(path: Path) -> None:
+    """Wait until the file's content is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -111,8 +116,7 @@ def parts_to_parquet(parts: Iterable[Any], scratch: Path, attrs: dict[str, Any])
         writer.write_table(first)
         for part in remaining:
             writer.write_table(pyarrow.Table.from_pandas(part, schema, preserve_index=False, nthreads=1))
-        writer.close()
-        os.fsync(file.fileno())  # Waiting for the disk here lets other threads work meanwhile.
+    _sync_file(scratch)  # Waiting for the disk here lets other threads work meanwhile.
 
 
 def to_csv(table: Any, scratch: Path) -> None:
