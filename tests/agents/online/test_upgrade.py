@@ -49,6 +49,11 @@ def test_an_upgrade_keeps_the_books_and_gives_todays_tables(stored, band, tmp_pa
 
     ledger = table(old, "ledger")
     pd.testing.assert_frame_equal(table(new, "ledger"), ledger[["id", "time", "symbol", "bar"]])
+    if "target" not in ledger:  # It already has today's tables.
+        for name in ("statements", "fills"):
+            assert len(table(old, name)) > 0
+            pd.testing.assert_frame_equal(table(new, name), table(old, name))
+        return
     if ledger["target"].isna().all():  # a portfolio's, which kept only its bars
         assert len(table(new, "statements")) > 0
         return

@@ -152,7 +152,7 @@ def test_a_registry_keeps_its_broker_mode_and_symbols_and_has_one_runner(venue, 
 
 @pytest.mark.parametrize(
     "stored",
-    sorted(PROJECT.glob("tests/releases/0.*/**/registry.sqlite")),
+    sorted(path for path in PROJECT.glob("tests/releases/0.*/**/registry.sqlite") if "live-registry" not in path.parts),
     ids=lambda path: "-".join(path.parts[-4:-1]),
 )
 def test_a_released_paper_registry_is_refused_and_left_as_it_was(stored, venue, folder):
