@@ -4,6 +4,7 @@ import os
 import select
 import subprocess
 import sys
+from unittest import mock
 
 import numba
 import pytest
@@ -16,7 +17,7 @@ from tradesim_agents import train
 from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.fused import ppo_epilogues
 from tradesim_agents.learners.fused.mlp import network_kernel, task_maker
-from tradesim_agents.training import run
+from tradesim_agents.training import plan, run
 from tradesim_agents.training.settings import RunOptions
 
 # The helper's work is replaced by a long sleep. The script prints the helper's process id, and waits for a line.
@@ -114,7 +115,17 @@ def test_a_default_run_needs_just_the_kernels_that_are_compiled_ahead(tmp_path):
 
 
 def test_a_first_run_reports_missing_bars_before_it_compiles(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "compile_accelerator", lambda algo: pytest.fail("It compiled first."))
+    monkeypatch.setattr(plan, "compile_accelerator", lambda algo: pytest.fail("It compiled first."))
     options = RunOptions(resume=False, overwrite=False, progress=False)
     with pytest.raises(InputError, match=r"missing\.csv"):
         run.run_training(tmp_path / "missing.csv", {}, tmp_path / "run", options, compile_ahead=True)
+
+
+@pytest.mark.filterwarnings("ignore::tradesim.Notice")
+def test_a_first_run_compiles_the_learner_before_it_needs_the_simulator(monkeypatch):
+    events = []
+    monkeypatch.setattr(plan, "compile_accelerator", events.append)
+    monkeypatch.setattr("tradesim.backtesting.episode.Episode.run", mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        plan.new(None, {"symbol": "IBM"}, compile_ahead=True)
+    assert events == ["ppo"]

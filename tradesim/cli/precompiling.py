@@ -97,12 +97,13 @@ def _remember_arithmetic_types() -> None:
 
 
 def _compile_simulator(given: dict[str, Any]) -> None:
-    """Compile the backtest and then the envs' step, which is the order in which training needs them.
+    """Compile the backtest, its score and then the envs' step, which is the order in which training needs them.
 
     They are run on the sample. Bars with dividends or halts need other variants, which the main process compiles.
     """
     from tradesim.backtesting.baselines import Baseline
     from tradesim.backtesting.run import run_backtest
+    from tradesim.backtesting.scoring import score_records
     from tradesim.engine.batch import Batch
     from tradesim.engine.buffers import Autoreset
     from tradesim.engine.cpu import Cpu
@@ -115,5 +116,5 @@ def _compile_simulator(given: dict[str, Any]) -> None:
     settings = MarketSettings.parse(MarketSettings.take(without_code))
     simulation = Simulation.build(Panel.read(None, ReadSettings()), settings, None)
     usable = simulation.usable()
-    run_backtest(simulation, usable, Baseline("flat"))
+    score_records(run_backtest(simulation, usable, Baseline("flat")))
     Batch(simulation, simulation.spans(usable), 1, Autoreset.SAME_STEP, Cpu())

@@ -12,6 +12,7 @@ from tradesim.policies import Policy
 from tradesim.storage import damaged
 from tradesim.strategies import read_with_features, with_features
 from tradesim.validation import Reference, warn_of_data_problems, warn_of_unplaceable_orders
+from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.run_folder import RunFolder
 from tradesim_agents.training.parent import without_losing_parent, without_parent
@@ -53,12 +54,19 @@ def settings_and_parent(given: dict[str, Any]) -> tuple[TrainSettings, Policy | 
     return TrainSettings.parse(market, learner_settings, given), parent
 
 
-def new(bars: Source, given: dict[str, Any]) -> Plan:
-    """Read the bars, check the `given` settings, and return a new training run's settings, market and data splits."""
+def new(bars: Source, given: dict[str, Any], compile_ahead: bool = False) -> Plan:
+    """Read the bars, check the `given` settings, and return a new training run's settings, market and data splits.
+
+    With `compile_ahead`, the learner's kernels are compiled once the bars are read. The checks that follow need the
+    simulator's kernels, so this fills the time that they would wait for another process to compile those.
+    """
     settings, parent = settings_and_parent(given)
     check_unused(settings)
     simulation = prepare_simulation(read_with_features(bars, settings), settings, parent)
-    plan = _checked_plan(bars, simulation, settings, split_periods(simulation, settings), parent)
+    splits = split_periods(simulation, settings)
+    if compile_ahead:
+        compile_accelerator(settings.algo)
+    plan = _checked_plan(bars, simulation, settings, splits, parent)
     return replace(plan, problem=without_losing_parent(plan.problem))
 
 

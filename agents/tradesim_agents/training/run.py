@@ -24,7 +24,6 @@ from tradesim.usercode import Code
 from tradesim_agents import signals
 from tradesim_agents.control.bus import Bus
 from tradesim_agents.keywords import TrainKeywords
-from tradesim_agents.learners.factory import compile_accelerator
 from tradesim_agents.learners.problem import Problem
 from tradesim_agents.ranks import process_group, select_local_gpu
 from tradesim_agents.run_folder import TRAIN, RunFolder, unused_path
@@ -148,8 +147,7 @@ def run_training(
 ) -> Run:
     """Start or resume a training run in the folder `out`, under the `given` settings, and return it finished.
 
-    With `compile_ahead`, the learner's kernels are compiled as soon as the bars are read. That fills the time in which
-    another process is compiling the simulator's.
+    Set `compile_ahead` while another process is compiling the simulator's kernels. See `plan.new`.
     """
     if out is None and not options.resume:
         settings, _ = plan.settings_and_parent(given)
@@ -202,11 +200,9 @@ def _train_and_test(
     """
     notices: list[str] = []
     with collecting_notices(notices):
-        run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given)
+        run_plan = plan.resumed(folder, bars, given) if folder.is_resumed else plan.new(bars, given, compile_ahead)
     settings = run_plan.settings
     tensorboard = wants_tensorboard(settings.tensorboard)
-    if compile_ahead:
-        compile_accelerator(settings.algo)
     select_local_gpu()
     began_on = folder.manifest.get("device") if folder.is_resumed else None
     device = choose_device(settings, run_plan.problem.simulation, began_on)
