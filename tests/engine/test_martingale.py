@@ -235,6 +235,18 @@ def test_no_limit_on_a_whole_portfolio_earns_on_a_martingale(draw):
     assert standard_errors(earned) < LIMIT, rules
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["random", "trend", "contrary", "live price"])
+def test_sales_for_max_beta_that_max_turnover_slows_earn_nothing_on_a_martingale(side):
+    random = np.random.default_rng(3100)
+    _, _, _, shown, true = market("halts")
+    rules = {"max_net": 0, "max_beta": 0, "max_turnover": 0.02, "max_gross": 3, "max_drawdown": 0.99, "tick_size": None}
+    weights = (3 * targets_for(side, shown, true, random) / LEGS).reshape(LEGS, -1, BARS).transpose(1, 2, 0)
+    earned = portfolio_gains(with_members("halts"), weights, rules)
+    assert earned.any()
+    assert standard_errors(earned) < LIMIT
+
+
 @cache
 def hourly(kind, portfolio):
     """With some days that stop early. "events" has plain bars through dividends, splits and rolls, always one way."""
