@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import tradesim
-from tradesim.backtesting.episode import lean_episode
+from tradesim.backtesting.episode_kinds import lean_episode
 from tradesim.backtesting.spans import account_span
 from tradesim.engine import MarketSettings, Simulation
 from tradesim.market import Panel

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.bars import BROKERS, EVERY_RULE, random_bars, several, with_broker_columns, with_events
 from tests.support.panels import EVERY_LIMIT, ragged, with_members, with_worthless_end
-from tradesim.backtesting import episode, kernels, run
+from tradesim.backtesting import episode, episode_kinds, kernels, run
 from tradesim.backtesting.spans import account_spans
 from tradesim.engine.settings import MarketSettings
 from tradesim.engine.simulation import Simulation
@@ -43,9 +43,9 @@ def variants_run(monkeypatch):
         variants.append(variant)
         return kernels.Kernels(kernels.portfolio_kernels(variant).run.py_func, None)
 
-    monkeypatch.setattr(episode, "portfolio_kernels", uncompiled)
+    monkeypatch.setattr(episode_kinds, "portfolio_kernels", uncompiled)
     monkeypatch.setattr(episode, "_PROGRESS_DTYPE", record_type(kernels.Progress))
-    monkeypatch.setattr(episode, "MIN_LEAN_DECISIONS", 0)
+    monkeypatch.setattr(episode_kinds, "MIN_LEAN_DECISIONS", 0)
     monkeypatch.setattr(kernels, "_prefetch_bars", lambda *_: None)
     return variants
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from tests.support.bars import random_bars, random_policy
 from tests.support.panels import ragged
 from tradesim import backtest
-from tradesim.backtesting import episode
+from tradesim.backtesting import episode, episode_kinds
 from tradesim.backtesting.baselines import Baseline
 from tradesim.backtesting.run import decide, replay, replay_equity, run_backtest, run_in_turns
 from tradesim.evaluation.backtest import prepare
@@ -27,7 +27,7 @@ BARS = random_bars(200)
 def test_a_buffer_of_fills_that_has_to_grow_changes_nothing(bars, policy, is_portfolio, monkeypatch):
     expected = backtest(bars, policy, portfolio=is_portfolio)
     monkeypatch.setattr(episode, "MAX_FIRST_CAPACITY", 0)
-    monkeypatch.setattr(episode.PortfolioEpisode, "_may_drop_fills", False)
+    monkeypatch.setattr(episode_kinds.PortfolioEpisode, "_may_drop_fills", False)
     grown = backtest(bars, policy, portfolio=is_portfolio)
 
     (record,) = grown.records

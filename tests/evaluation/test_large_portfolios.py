@@ -11,7 +11,7 @@ import pytest
 
 import tradesim
 from tests.support.panels import ragged
-from tradesim.backtesting import blocks, episode, run
+from tradesim.backtesting import blocks, episode, episode_kinds, run
 from tradesim.compiler import threads
 from tradesim.evaluation import result as results
 
@@ -50,7 +50,7 @@ def test_the_kernel_without_rewards_replays_the_same_equity_and_fills(max_gross,
     (usual,) = tradesim.backtest(ragged(), "random", portfolio=True, max_gross=max_gross, maintenance_margin=0).records
     decisions = max_gross * usual.decisions
     expected = run.follow(usual.span, decisions)
-    monkeypatch.setattr(episode, "MIN_LEAN_DECISIONS", 0)
+    monkeypatch.setattr(episode_kinds, "MIN_LEAN_DECISIONS", 0)
     replayed = run.replay(usual, decisions)
 
     assert bool(expected.ended) == (max_gross > 1)

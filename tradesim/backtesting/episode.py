@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -15,30 +15,19 @@ from tradesim.backtesting.kernels import (
     MAX_FILLS_PER_LEG,
     Buffers,
     Progress,
-    portfolio_kernels,
-    symbol_kernels,
 )
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.rewards import rewards_from_terms
 from tradesim.backtesting.sorting import FillsByLeg
-from tradesim.backtesting.spans import AccountSpan, PortfolioSpan, SymbolSpan
+from tradesim.backtesting.spans import AccountSpan
 from tradesim.backtesting.totals import RunningTotals
-from tradesim.engine.accounting import opening_account
 from tradesim.engine.ledger import (
-    LEDGER_FIELDS,
     NO_VOL_STATE,
     VolState,
-    ledger_width,
-    legs_of,
-    load_vol_state,
-    open_ledger,
-    store_single,
 )
-from tradesim.engine.legs import flat_position
 from tradesim.engine.observation import decode
 from tradesim.engine.simulation import Simulation
-from tradesim.engine.types import Market, Variant, record_type
-from tradesim.engine.variants import without_rewards
+from tradesim.engine.types import record_type
 from tradesim.errors import InputError
 from tradesim.market.periods import Period
 from tradesim.policies.actor import Actor, DecisionContext, TargetPlan
@@ -47,16 +36,17 @@ from tradesim.strategies.causality import Causality, worst
 
 MAX_FIRST_CAPACITY = 2**23  # fills, which reserve 600 MB of address space
 MAX_PORTFOLIO_FILLS = 2**18  # A portfolio that makes more keeps only their totals, and is replayed if they are read.
-# From this many symbols times bars, a portfolio's lean backtests have a kernel of their own, which leaves out the
-# rewards. It is a third faster, but takes seconds to compile.
-MIN_LEAN_DECISIONS = 1_000_000
 
 # Python reads the fields of a plain structured row several times as fast as those of a `numpy.record`.
 _PROGRESS_DTYPE = np.dtype((np.void, record_type(Progress)))
 
 
 class Episode(ABC):
-    """A backtest in progress, of one account over consecutive bars. `new_episode` creates the right subclass."""
+    """A backtest in progress, of one account over consecutive bars. `episode_kinds.py` has the subclasses.
+
+    A *lean* backtest gives no rewards or observations, and takes all its targets at once. Replays and baselines need
+    no more, and it is faster.
+    """
 
     NO_DECISION: ClassVar[float]  # what the record shows where no decision was made
 
@@ -174,7 +164,7 @@ class Episode(ABC):
         totals = None
         if self._totals is not None:
             totals = self._totals.finish(buffers.fills, financing, self.ended)
-            fills = partial(PortfolioEpisode.replay_fills, self.span, decisions, totals.legs["fills"])
+            fills = partial(self.replay_fills, self.span, decisions, totals.legs["fills"])
         rewards = partial(rewards_from_terms, self.span.simulation, buffers.reward_terms)
         return Record(
             self.span,
@@ -195,6 +185,16 @@ class Episode(ABC):
             in_sample=self._in_sample,
             causality=self._causality,
         )
+
+    @classmethod
+    def replay_fills(cls, span: AccountSpan, decisions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return a backtest's fills, sorted by symbol, from its decisions and each symbol's number of fills."""
+        by_leg = FillsByLeg(counts)
+        episode = cls(span, keep_fills=True, is_lean=True, due=None)
+        episode._take_fills = by_leg.add
+        episode.follow(decisions)._make_room_for_fills()
+        assert by_leg.is_complete
+        return by_leg.fills
 
     def _allocate(self, keep_fills: bool) -> Buffers:
         """Return the arrays that the backtest writes into, with room for about one fill per symbol and bar.
@@ -296,133 +296,3 @@ class Episode(ABC):
 
         It stops short if, for example, the episode ends or the array that records fills is full.
         """
-
-
-class SymbolEpisode(Episode):
-    """A backtest in progress of an account that trades one symbol, with one target position at each bar."""
-
-    NO_DECISION = 0.0
-
-    def _opening_ledger(self) -> np.ndarray:
-        ledger = np.zeros((1, len(LEDGER_FIELDS)))
-        store_single(opening_account(self.span.rules.cash), flat_position(), ledger, 0)
-        return ledger
-
-    def _observe(self, step: int) -> np.ndarray:
-        span = self.span
-        simulation = span.simulation
-        observation = np.empty(simulation.observation_size, np.float32)
-        kernels = symbol_kernels(simulation.variant)
-        kernels.observe(simulation.market, span.symbol, span.rows[step], self._ledger, observation)
-        return observation
-
-    def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
-        span = self.span
-        return symbol_kernels(span.simulation.variant).run(
-            span.simulation.market,
-            span.symbol,
-            span.rows.start,
-            start,
-            stop,
-            self._final_step,
-            plan,
-            plan.network.scratch(),
-            self._memory,
-            self._ledger,
-            self._buffers,
-        )
-
-
-class PortfolioEpisode(Episode):
-    """A backtest in progress of one account that trades all the symbols, with a target weight for each."""
-
-    NO_DECISION = np.nan
-
-    @classmethod
-    def replay_fills(cls, span: AccountSpan, decisions: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Return a backtest's fills, sorted by symbol, from its decisions and each symbol's number of fills."""
-        by_leg = FillsByLeg(counts)
-        episode = cls(span, keep_fills=True, is_lean=True, due=None)
-        episode._take_fills = by_leg.add
-        episode.follow(decisions)._make_room_for_fills()
-        assert by_leg.is_complete
-        return by_leg.fills
-
-    @property
-    def _may_drop_fills(self) -> bool:
-        # A session that ends early changes the equity of earlier bars, by which their fills have been summed.
-        return self._has_one_simulation and not self.span.simulation.settings.flat_overnight
-
-    def _opening_ledger(self) -> np.ndarray:
-        ledger = np.zeros(self.span.simulation.ledger_width)
-        # Python would take long to open thousands of legs, so it opens one and copies that.
-        open_ledger(opening_account(self.span.rules.cash), ledger[: ledger_width(symbols=1)])
-        legs = legs_of(ledger, self._legs)
-        legs[1:] = legs[0]
-        return ledger
-
-    def _vol_state(self) -> VolState:
-        return load_vol_state(self._ledger, self._legs) if self.span.simulation.market.limits else NO_VOL_STATE
-
-    def _plan(self, actor: Actor, start: int, stop: int) -> TargetPlan:
-        """Return the actor's plan, with a sale at each rebalance of any symbol outside the universe."""
-        targets = super()._plan(actor, start, stop).targets[: stop - start]
-        steps = slice(start, start + len(targets))
-        times = self.span.rows[steps]
-        return TargetPlan(self.span.simulation.with_sales(slice(times.start, times.stop), targets, self.due[steps]))
-
-    def _observe(self, step: int) -> np.ndarray:
-        simulation = self.span.simulation
-        observation = np.empty((self._legs, simulation.observation_size), np.float32)
-        weights = np.empty(self._legs)
-        kernels = portfolio_kernels(simulation.variant)
-        kernels.observe(simulation.market, self.span.rows[step], self.due[step], self._ledger, observation, weights)
-        return observation
-
-    def _run_kernel(self, plan: TargetPlan, start: int, stop: int) -> int:
-        span = self.span
-        variant, market = span.simulation.variant, span.simulation.market
-        if self._is_lean and len(span.rows) * self._legs >= MIN_LEAN_DECISIONS:
-            variant, market = self._lean_inputs
-        return portfolio_kernels(variant).run(
-            market,
-            span.rows.start,
-            start,
-            stop,
-            self._final_step,
-            plan.targets,
-            self._ledger,
-            self._buffers,
-        )
-
-    @cached_property
-    def _lean_inputs(self) -> tuple[Variant, Market]:
-        """The compile options and the market for the kernel without rewards.
-
-        If all the symbols have the same rules, they read one record of them, which then stays in the CPU's cache.
-        """
-        simulation = self.span.simulation
-        rules = simulation.market.rules
-        if (rules == rules[:1]).all():
-            rules = np.broadcast_to(rules[:1], rules.shape)
-        return without_rewards(simulation.variant), simulation.market._replace(rules=rules)
-
-
-_EPISODE_TYPES: dict[type[AccountSpan], type[Episode]] = {SymbolSpan: SymbolEpisode, PortfolioSpan: PortfolioEpisode}
-
-
-def new_episode(span: AccountSpan, due: np.ndarray | None = None) -> Episode:
-    """Return a new backtest of the account and bars in `span`, at its first bar and holding only cash.
-
-    `due` is a boolean mask of the bars at which a portfolio rebalances, which overrides the schedule in the settings.
-    """
-    return _EPISODE_TYPES[type(span)](span, keep_fills=True, is_lean=False, due=due)
-
-
-def lean_episode(span: AccountSpan, keep_fills: bool = True) -> Episode:
-    """Return a backtest like `new_episode`'s that is faster and smaller, but gives no rewards or observations.
-
-    It must be given all its targets in one table, which its record then shares. Without `keep_fills`, it gives only an
-    equity curve and no `Record`.
-    """
-    return _EPISODE_TYPES[type(span)](span, keep_fills, is_lean=True, due=None)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tradesim.market.periods import DAY_NS, YEAR_NS, stamp
+from tradesim.percentages import huge_percent
 
 RUIN_FLOOR = 1e-6  # the share of its equity that a ruined account is taken to keep, so that its log return is finite
 MAX_LOG_GROWTH = 700  # The exponential of much more overflows a float.
-MAX_PLAIN_RETURN = 1e4  # A larger return is written only as being beyond this.
 MIN_YEARS = 0.95 * DAY_NS / YEAR_NS  # Under about a day, a return says nothing as a yearly rate, and none is given.
 MIN_DEVIATION = 1e-14  # A steady return has a smaller one, which is only rounding error.
 MIN_BARS_PER_CYCLE = 1.5  # Bars are counted over whole weeks or days only if one of those holds more than this many.
@@ -115,9 +115,7 @@ def describe_return(bps: float, bars_per_year: float, bars: float = math.inf) ->
 
 def format_percent(fraction: float, decimals: int = 1) -> str:
     """Format a fraction as a percentage with its sign. A huge one is written as "over +1,000,000%"."""
-    if abs(fraction) < MAX_PLAIN_RETURN:
-        return f"{fraction:+z,.{decimals}%}"
-    return f"{'over' if fraction > 0 else 'under'} {math.copysign(MAX_PLAIN_RETURN, fraction):+,.0%}"
+    return huge_percent(fraction) or f"{fraction:+z,.{decimals}%}"
 
 
 def curve_metrics(

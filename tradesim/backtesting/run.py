@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from tradesim.backtesting.baselines import Baseline
-from tradesim.backtesting.episode import Episode, lean_episode, new_episode
+from tradesim.backtesting.episode import Episode
+from tradesim.backtesting.episode_kinds import lean_episode, new_episode
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.spans import AccountSpan, account_spans
 from tradesim.compiler import threads
@@ -24,7 +25,7 @@ Answer = TypeVar("Answer")
 MIN_THREADED_DECISIONS = 200_000  # in one account. A shorter backtest spends most of its time in Python.
 MAX_RUNNING_JOBS = 4  # Each holds a few tables of times by symbols.
 
-# Inside a job, this is the semaphore of which every running job holds one count.
+# This semaphore limits how many jobs run at once. A job that starts jobs of its own finds it here, and shares it.
 _job_slots: ContextVar[threading.Semaphore | None] = ContextVar("job_slots", default=None)
 
 

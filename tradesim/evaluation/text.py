@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tradesim.percentages import huge_percent
+
 
 class Column(NamedTuple):
     """How to print one metric in a table: its key in the dict of metrics, its heading and its number format."""
@@ -40,7 +42,6 @@ CONFLICTS = {
 }
 MAX_LEGS = 20  # rows in the table of a portfolio's symbols
 MAX_PLAIN_FIGURE = 1e10  # A larger figure is written with an exponent.
-MAX_PLAIN_RETURN = 1e4  # A few good days come to more than this when they are compounded over a year.
 
 
 def printable(text: str) -> str:
@@ -52,11 +53,10 @@ def figure(value: float | None, style: str) -> str:
     """Format a number by a format spec such as ".1%". None becomes "n/a", and a huge number is shortened."""
     if value is None:
         return "n/a"
-    is_percent = style.endswith("%")
-    if abs(value) < (MAX_PLAIN_RETURN if is_percent else MAX_PLAIN_FIGURE):
+    if style.endswith("%"):
+        return huge_percent(value) or format(value, style)
+    if abs(value) < MAX_PLAIN_FIGURE:
         return format(value, style)
-    if is_percent:
-        return f"over +{MAX_PLAIN_RETURN:,.0%}" if value > 0 else f"under -{MAX_PLAIN_RETURN:,.0%}"
     return f"{value:.3g}"
 
 

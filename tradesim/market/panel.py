@@ -37,7 +37,7 @@ BAR_LENGTH_SAMPLE = 1000  # the first bars of each symbol, from which the bar le
 
 
 def _as_floats(column: pd.Series) -> np.ndarray:
-    """Return a column as a contiguous float64 array. One that is that already is not searched for missing values."""
+    """Return a column as a contiguous float64 array. A float64 column needs no search for missing values."""
     values = column.to_numpy() if column.dtype == np.float64 else column.to_numpy(np.float64, na_value=np.nan)
     return np.ascontiguousarray(values)
 

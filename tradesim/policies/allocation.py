@@ -154,7 +154,7 @@ def _solve(allocation: Any, values: Values) -> Values:
 
 @rule
 def _neutral(allocation: Any, signals: Values) -> Values:
-    """Return the signals without the parts that would give the portfolio an exposure that it must not have."""
+    """Return the signals less the parts that would give the portfolio a forbidden exposure, such as net or beta."""
     for exposures, hedge in allocation.hedges:
         signals = signals - exposures * sum_over_symbols(hedge * signals)
     return signals

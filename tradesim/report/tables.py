@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from tradesim.percentages import huge_percent
 from tradesim.report.colours import curve_colours
 from tradesim.report.contents import Exhibit, Report
 
@@ -203,8 +204,8 @@ def figure(value: Any, style: str) -> str:
         return "n/a"
     is_percent = style.endswith("%")
     size = abs(100 * value) if is_percent else abs(value)
-    if is_percent and size >= 1e6:  # as a few good days come to, when they are compounded over a year
-        return "over +1,000,000%" if value > 0 else "under -1,000,000%"
+    if is_percent and (bound := huge_percent(value)):
+        return bound
     if size >= 1e11:
         return f"{value:.2e}"
     if size >= 1000:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from tradesim.backtesting.combined import CombinedAccounts
-from tradesim.backtesting.episode import lean_episode
+from tradesim.backtesting.episode_kinds import lean_episode
 from tradesim.backtesting.metrics import curve_metrics, periods_per_year
 from tradesim.backtesting.record import Record
 from tradesim.backtesting.run import run_jobs

@@ -147,7 +147,7 @@ class Stress:
         return self._growth_by_fee[fee_bps]
 
     def _is_same_as_no_fee(self, free: Simulation) -> bool:
-        """Return whether the return in a market that is `free` of all costs is the excess return at a fee of 0."""
+        """Return whether a replay without any costs (`free`) would only repeat the replay at a fee of 0."""
         if self._seeds[0][0].span.earns_interest or "spread_bps" in free.panel.frame:
             return False
         return free.settings == with_fee(self.simulation, 0).settings

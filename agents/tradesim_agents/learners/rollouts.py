@@ -127,7 +127,7 @@ class Collector:
 
     @cached_property
     def _control_variate(self) -> ControlVariate | None:
-        """What takes the noise out of single symbols' rewards. It needs a fit, so it waits for the first rollout."""
+        """The control variate that reduces the noise in single symbols' rewards. It is fitted when first needed."""
         if self.settings.portfolio or self.problem.expected_returns is None:
             return None
         return ControlVariate(self.problem, self.device)

@@ -81,7 +81,7 @@ class TargetSettings(NamedTuple):
 
 
 class Sizing(NamedTuple):
-    """What turns the network's scores into a portfolio's targets."""
+    """The no-trade band, allocation tables and settings that turn the network's scores into target weights."""
 
     allocations: AllocationFields
     band: NoTradeBand

@@ -120,7 +120,7 @@ class CudaPpo(CheckedPpo):
 
     @cached_property
     def _portfolio_rollouts(self) -> PortfolioRollouts | None:
-        """What collects a portfolio's rollouts with kernels, or None if they do not cover this portfolio."""
+        """The compiled collector of a portfolio's rollouts, or None if this portfolio must be collected in torch."""
         if not PortfolioRollouts.covers(self.collector.problem.simulation):
             return None
         actor = self._actor_arguments(self.collector.num_envs, self.actor.band_rule)
